@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_ep LANGUAGES CXX)
+
+set(JAX_EP_CUDA AUTO CACHE STRING "Build the cuda backend: ON, OFF, or AUTO for where nvcc is found")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# XLA's FFI headers come with jaxlib. pyproject.toml pins the oldest that we support, because
+# handlers built with newer headers than the running jaxlib's stop JAX from starting.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib.version as v, os; print(os.path.dirname(v.__file__), v.__version__, sep=';')"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+list(GET jaxlib 0 jaxlib_folder)
+list(GET jaxlib 1 jaxlib_version)
+
+# Builds the Python module _jax_ep_<backend> from the shared sources and the backend's own.
+function(add_backend backend)
+  set(module _jax_ep_${backend})
+  file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc csrc/${backend}/*.cc csrc/${backend}/*.cu)
+  nanobind_add_module(${module} NOMINSIZE NB_DOMAIN ${module} ${sources} xla_ffi/decode.cc
+                      xla_ffi/jobs.cc xla_ffi/module.cc xla_ffi/${backend}_handlers.cc)
+  target_include_directories(${module} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(${module} SYSTEM PRIVATE "${jaxlib_folder}/include")
+  target_compile_definitions(${module} PRIVATE JAX_EP_MODULE=${module}
+                             JAX_EP_JAXLIB_VERSION="${jaxlib_version}")
+  target_compile_options(${module} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+  target_link_libraries(${module} PRIVATE Threads::Threads)
+  install(TARGETS ${module} LIBRARY DESTINATION .)
+endfunction()
+
+add_backend(host)
+
+if(JAX_EP_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(WARNING "No working nvcc was found, so jax-ep is built without its cuda backend")
+    set(JAX_EP_CUDA OFF)
+  endif()
+endif()
+
+if(JAX_EP_CUDA)
+  # sm_80's code runs on every 8.x card, and the PTX on those after Hopper. CUDAARCHS overrides.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  # With the runtime linked in, the module imports on a machine with no GPU and no CUDA.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  add_backend(cuda)
+  target_include_directories(_jax_ep_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+endif()

@@ -1,0 +1,53 @@
+// What a backend supplies. cuda/ and host/ each define all of it, and a native module links one.
+// Failures are thrown as std::runtime_error.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "csrc/calls.h"
+#include "csrc/control.h"
+
+namespace jax_ep::backend {
+
+struct DeviceInfo {
+  std::string identity;  // Equal for ranks that share one GPU.
+  int multiprocessors;
+};
+
+// Also checks that the device can run this build.
+DeviceInfo describe(int device);
+
+// Lets another process of this machine map an allocation.
+using Handle = std::array<char, 64>;
+
+struct Allocation {
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+  Handle handle{};
+};
+
+// Zeroed memory, outside XLA's pool.
+Allocation allocate(int device, int64_t bytes);
+void release(int device, const Allocation& allocation);
+
+// For an allocation of another process.
+std::byte* map(int device, const Allocation& allocation);
+void unmap(int device, std::byte* data, int64_t bytes);
+// For an allocation of this process on the device `other`.
+void allow_access(int device, int other);
+
+// Between any two of the process's memories. It is complete on return.
+void copy(int device, void* to, const void* from, int64_t bytes);
+// Waits for the calls that the device has been given.
+void synchronize(int device);
+
+// The operations. On `cuda` they queue kernels on `stream`; on `host` they run to the end.
+using Stream = void*;
+void plan(const Group& group, const PlanCall& call, Stream stream);
+void dispatch(const Group& group, const DispatchCall& call, Stream stream);
+void combine(const Group& group, const CombineCall& call, Stream stream);
+void plan_and_dispatch(const Group& group, const PlanCall& plan, const DispatchCall& dispatch,
+                       Stream stream);
+
+}  // namespace jax_ep::backend

@@ -1,0 +1,95 @@
+// The arguments of each operation. R ranks, T tokens a rank, K choices a token, E experts, L of them
+// on each rank, C rows of capacity. Arrays are dense and row-major.
+#pragma once
+
+#include <initializer_list>
+
+#include "csrc/layout.h"
+
+namespace jax_ep {
+
+enum class Element : int32_t { kByte, kBfloat16, kFloat16, kFloat32 };
+
+JAX_EP_ANYWHERE int size_of(Element element) {
+  return element == Element::kByte ? 1 : element == Element::kFloat32 ? 4 : 2;
+}
+
+// A fingerprint names a call in 64 bits, so that ranks can tell that they are in the same one:
+// 4 bits of operation, 24 of token count, and a hash of the other sizes.
+enum class Operation : uint64_t { kPlan = 1, kDispatch, kCombine, kPlanAndDispatch };
+
+inline uint64_t make_fingerprint(Operation operation, int tokens,
+                                 std::initializer_list<int64_t> sizes) {
+  uint64_t hash = 0;
+  for (const int64_t size : sizes) {
+    hash = (hash ^ (hash >> 29) ^ static_cast<uint64_t>(size)) * 0x9e3779b97f4a7c15 + 1;
+  }
+  return static_cast<uint64_t>(operation) << 60 | static_cast<uint64_t>(tokens) << 36 | hash >> 28;
+}
+inline Operation operation_of(uint64_t fingerprint) { return Operation{fingerprint >> 60}; }
+inline int tokens_of(uint64_t fingerprint) { return (fingerprint >> 36) & 0xffffff; }
+
+// The part of a plan that moves rows. Planning writes it. It then passes through the user's
+// program, so dispatch and combine check every index that they take from it.
+struct Routing {
+  int tokens, top_k, local_experts, capacity;
+  int32_t* row_of;  // [R, T, K]: this rank's row for each choice of each rank, or -1.
+  int32_t* gaps;    // [L + 1, 2]: the bounds of each group's padding, and then of the tail.
+
+  JAX_EP_ANYWHERE int64_t choice(int source, int token) const {
+    return (int64_t{source} * tokens + token) * top_k;
+  }
+  JAX_EP_ANYWHERE bool is_row(int32_t row) const { return row >= 0 && row < capacity; }
+};
+
+struct PlanCall {
+  uint64_t fingerprint;
+  Routing routing;
+  int experts, align;
+  const int32_t* ids;       // [T, K]
+  const int32_t* position;  // [1]: where the running program has this device in its mesh.
+  int32_t* group_sizes;     // [L]
+  int32_t* counts;          // [L]
+  int32_t* row_expert;      // [C]
+  int32_t* rows_needed;     // [1]
+  int32_t* num_dropped;     // [1]
+  int32_t* num_invalid;     // [1]
+  int32_t* scratch;         // [plan_scratch_words]
+};
+
+// One word for a parity, and a running total for each (local expert, source, piece) and the end.
+inline int64_t plan_scratch_words(int ranks, int local_experts, int tokens, int top_k) {
+  return int64_t{local_experts} * ranks * count_pieces(tokens, top_k) + 2;
+}
+
+// rows[row of (t, k)] = weights[t, k] * x[t]
+// dots[t, k] = x[t] . probe[row of (t, k)], which is the gradient of combine's weights.
+struct DispatchCall {
+  uint64_t fingerprint;
+  Routing routing;
+  Element element;  // kByte exactly if the call is neither weighted nor probed.
+  int64_t width;    // In elements.
+  bool weighted, probed, zero_tail;
+  const std::byte* x;      // [T, width]
+  const float* weights;    // [T, K], if weighted.
+  const std::byte* probe;  // [C, width], if probed.
+  std::byte* rows;         // [C, width], if has_rows().
+  float* dots;             // [T, K], if probed.
+
+  JAX_EP_ANYWHERE bool has_rows() const { return weighted || !probed; }
+  JAX_EP_ANYWHERE int64_t row_bytes() const { return width * size_of(element); }
+};
+
+// y[t] = sum over k of weights[t, k] * rows[row of (t, k)]
+struct CombineCall {
+  uint64_t fingerprint;
+  Routing routing;
+  Element element, wire;  // Partial sums travel as `wire`: `element` or kFloat32.
+  int64_t width;
+  bool weighted;
+  const std::byte* rows;  // [C, width]
+  const float* weights;   // [T, K], if weighted.
+  std::byte* y;           // [T, width]
+};
+
+}  // namespace jax_ep

@@ -1,0 +1,51 @@
+// The state of one rank of one group that no peer sees.
+#pragma once
+
+#include "csrc/layout.h"
+
+namespace jax_ep {
+
+enum class FaultKind : uint32_t {
+  kNone,
+  kTimeout,    // `peer` did not arrive.
+  kMismatch,   // `peer` is in the call `theirs`.
+  kOverlap,    // Two calls of this rank ran at once.
+  kWrongMesh,  // The program has this device at mesh position `theirs`, and init had not.
+  kClosed,     // A call ran after the buffers were freed.
+  kStopped,    // The job is ending, and asked the calls not to wait.
+};
+
+// The first thing that went wrong. Once it is set, every call fails without waiting.
+struct Fault {
+  uint32_t kind;
+  int32_t peer;
+  uint64_t call;  // A fingerprint.
+  uint64_t theirs;
+};
+
+// Kept beside the data, and not on the host, so that a replayed CUDA graph advances it.
+struct alignas(32) Progress {
+  uint64_t steps;
+  uint64_t calls;
+  uint32_t busy;
+};
+
+// A captured CUDA graph keeps its kernels' arguments for good. So kernels get the address of this
+// block, which is never freed, and read from it the addresses that `finalize` and `init` change.
+struct Control {
+  Fault fault;
+  uint32_t open;
+  int32_t rank;
+  int32_t position;  // Of the device in the flattened mesh.
+  uint64_t timeout_ns;
+  Progress progress[kMaxChannels];
+  std::byte* buffers[kMaxRanks];  // Every rank's buffer, as this rank maps it.
+};
+
+// All that a call needs to know of its group.
+struct Group {
+  Layout layout;
+  Control* control;
+};
+
+}  // namespace jax_ep

@@ -1,0 +1,54 @@
+// What the CUDA sources ask of each other on the host.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "csrc/backend.h"
+
+namespace jax_ep {
+enum class Part;
+}
+
+namespace jax_ep::gpu {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would report it again.
+  throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+}
+
+// The widest access, of at most 16 bytes, that rows of `row_bytes` in all of `arrays` allow.
+inline int access_bytes(int64_t row_bytes, std::initializer_list<const void*> arrays) {
+  uint64_t bits = row_bytes | 16;
+  for (const void* array : arrays) bits |= reinterpret_cast<uintptr_t>(array);
+  return static_cast<int>(bits & -bits);
+}
+
+template <class... Arguments>
+void launch(void (*kernel)(Arguments...), int blocks, int threads, backend::Stream stream,
+            Arguments... arguments) {
+  void* pointers[] = {&arguments...};
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
+                         pointers, 0, static_cast<cudaStream_t>(stream)),
+        "launching a kernel");
+}
+
+// CUDA loads a kernel at its first launch, and may wait for running kernels to do so. Ours may be
+// waiting for that very launch, so `describe` loads them all beforehand.
+template <class Kernel>
+void preload(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
+        "loading jax-ep's kernels");
+}
+void preload_plan();
+void preload_dispatch();
+void preload_combine();
+
+void dispatch_part(const Group& group, const DispatchCall& call, Part part, backend::Stream stream);
+
+}  // namespace jax_ep::gpu

@@ -1,0 +1,91 @@
+// Device memory, shared by CUDA IPC between processes and by peer access within one.
+//
+// Each function makes its device current and leaves it so. Going back to the thread's former device
+// would create a context on GPU 0 in every process; XLA sets the context that it needs itself.
+#include <cstring>
+
+#include "csrc/cuda/launch.h"
+
+namespace jax_ep::backend {
+namespace {
+
+using gpu::check;
+
+void use(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
+
+// Memsets and small copies may return before they are done.
+void finish() { check(cudaStreamSynchronize(nullptr), "waiting for a copy"); }
+
+}  // namespace
+
+DeviceInfo describe(int device) {
+  use(device);
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  gpu::preload_plan();
+  gpu::preload_dispatch();
+  gpu::preload_combine();
+  return {std::string(properties.uuid.bytes, sizeof(properties.uuid.bytes)),
+          properties.multiProcessorCount};
+}
+
+Allocation allocate(int device, int64_t bytes) {
+  use(device);
+  // IPC exports whole 2 MiB blocks, and smaller allocations share theirs with others.
+  void* data = nullptr;
+  const std::string what = "allocating " + std::to_string(bytes) +
+                           " bytes beside XLA's pool (XLA_PYTHON_CLIENT_MEM_FRACTION sets its size)";
+  check(cudaMalloc(&data, round_up<int64_t>(bytes, 2 << 20)), what.c_str());
+  Allocation allocation{static_cast<std::byte*>(data), bytes};
+  check(cudaMemset(data, 0, bytes), "zeroing the buffer");
+  finish();
+  // Where there is no IPC the handle stays empty. That matters only to `map`, which says so.
+  cudaIpcMemHandle_t handle;
+  static_assert(sizeof(handle) <= sizeof(Handle));
+  if (cudaIpcGetMemHandle(&handle, data) == cudaSuccess) {
+    std::memcpy(allocation.handle.data(), &handle, sizeof(handle));
+  }
+  cudaGetLastError();
+  return allocation;
+}
+
+void release(int device, const Allocation& allocation) {
+  use(device);
+  check(cudaFree(allocation.data), "freeing the buffer");
+}
+
+std::byte* map(int device, const Allocation& allocation) {
+  if (allocation.handle == Handle{}) throw std::runtime_error("its process has no CUDA IPC");
+  use(device);
+  cudaIpcMemHandle_t handle;
+  std::memcpy(&handle, allocation.handle.data(), sizeof(handle));
+  void* data = nullptr;
+  check(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess), "CUDA IPC");
+  return static_cast<std::byte*>(data);
+}
+
+void unmap(int device, std::byte* data, int64_t) {
+  use(device);
+  check(cudaIpcCloseMemHandle(data), "unmapping a peer's buffer");
+}
+
+void allow_access(int device, int other) {
+  if (device == other) return;
+  use(device);
+  const cudaError_t status = cudaDeviceEnablePeerAccess(other, 0);
+  if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enabling peer access");
+  cudaGetLastError();
+}
+
+void copy(int device, void* to, const void* from, int64_t bytes) {
+  use(device);
+  check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
+  finish();
+}
+
+void synchronize(int device) {
+  use(device);
+  check(cudaDeviceSynchronize(), "waiting for the GPU");
+}
+
+}  // namespace jax_ep::backend

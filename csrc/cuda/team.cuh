@@ -1,0 +1,75 @@
+// The GPU's team: one block, which serves one channel.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+#include <cuda/atomic>
+#include <cuda/ptx>
+
+#include "csrc/portable.h"
+
+namespace jax_ep::gpu {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = ~0u;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
+
+template <int kSize>
+struct Block {
+  __device__ static int thread() { return threadIdx.x; }
+  __device__ static constexpr int size() { return kSize; }
+  __device__ static void sync() { __syncthreads(); }
+  __device__ static bool all(bool value) { return __syncthreads_and(value); }
+
+  __device__ static int exclusive_sum(int value, int& total) {
+    using Scan = cub::BlockScan<int, kSize, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ typename Scan::TempStorage storage;
+    Scan(storage).ExclusiveSum(value, value, total);
+    __syncthreads();  // The next scan uses the same storage.
+    return value;
+  }
+
+  __device__ static void fill(void* data, int64_t bytes, uint8_t value) {
+    auto* first = static_cast<uint8_t*>(data);
+    const int64_t head = lesser<int64_t>(bytes, -reinterpret_cast<uintptr_t>(first) % 16);
+    const int64_t vectors = (bytes - head) / 16, tail = head + 16 * vectors;
+    const unsigned word = value * 0x01010101u;
+    for (int64_t i = thread(); i < vectors; i += kSize) {
+      __stcs(reinterpret_cast<uint4*>(first + head) + i, make_uint4(word, word, word, word));
+    }
+    if (thread() < head) first[thread()] = value;
+    if (tail + thread() < bytes) first[tail + thread()] = value;
+  }
+
+  // Signals cross GPUs, so they have system scope. The other words never leave the device.
+  using SignalRef = cuda::atomic_ref<uint64_t, cuda::thread_scope_system>;
+  using LocalRef = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
+
+  __device__ static uint64_t load_acquire(uint64_t* word) {
+    return SignalRef(*word).load(cuda::memory_order_acquire);
+  }
+  __device__ static void store_release(uint64_t* word, uint64_t value) {
+    SignalRef(*word).store(value, cuda::memory_order_release);
+  }
+  __device__ static uint32_t load_relaxed(uint32_t* word) {
+    return LocalRef(*word).load(cuda::memory_order_relaxed);
+  }
+  // Returns the value that it found.
+  __device__ static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
+    return atomicCAS(word, expected, value);
+  }
+
+  __device__ static uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
+  __device__ static void pause(uint32_t polls) {
+    if (polls > 256) __nanosleep(500);
+  }
+};
+
+#ifndef TUNE_THREADS
+#define TUNE_THREADS 1024
+#endif
+// The block of dispatch and combine. It takes most of an SM's registers, so a channel is an SM.
+constexpr int kThreads = TUNE_THREADS;
+using Team = Block<kThreads>;
+
+}  // namespace jax_ep::gpu

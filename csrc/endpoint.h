@@ -1,0 +1,65 @@
+// One rank of one group: it owns the rank's buffer and the mappings of its peers' buffers.
+#pragma once
+
+#include <atomic>
+#include <shared_mutex>
+#include <string>
+#include <vector>
+
+#include "csrc/backend.h"
+
+namespace jax_ep {
+
+// The life of an endpoint is `allocate`, `connect`, calls, `disconnect`, `release`, and may repeat.
+// The object itself is never destroyed: see `Control`.
+class Endpoint {
+ public:
+  // `key` names a mesh, its axes and a layout. `find` gives null for one that was never obtained.
+  static Endpoint& obtain(int64_t key, int device, const Layout& layout);
+  static Endpoint* find(int64_t key, int device);
+  static std::vector<Endpoint*> all();
+
+  const Layout& layout() const { return group_.layout; }
+
+  // Returns the address that the group's ranks give to `connect`.
+  std::string allocate();
+  // Maps and probes the buffer of every rank, in rank order.
+  void connect(const std::vector<std::string>& addresses, int rank, int position,
+               double timeout_seconds);
+  // Waits for the calls under way and unmaps the peers.
+  void disconnect();
+  // Frees the buffer. The peers must have disconnected.
+  void release();
+
+  // Waits for the calls under way, and says what has gone wrong, if anything.
+  std::string fault();
+
+  // Makes the calls under way, and all later ones, fail without waiting. Any thread may call it.
+  void stop();
+
+  // Calls `use(group)`, and keeps the endpoint connected until it returns. False if it is not.
+  template <class Use>
+  bool while_connected(Use use) {
+    const std::shared_lock lock(mutex_);
+    ++uses_;
+    if (connected_) use(group_);
+    return connected_;
+  }
+
+  // How often `while_connected` was called. The replay of a CUDA graph does not call it.
+  int64_t uses() const { return uses_; }
+
+ private:
+  Endpoint(int device, const Layout& layout);
+  std::byte* reach(const std::string& address);
+
+  const int device_;
+  Group group_;
+  backend::Allocation buffer_;
+  std::vector<std::byte*> mapped_;
+  bool connected_ = false;
+  std::atomic<int64_t> uses_ = 0;
+  std::shared_mutex mutex_;
+};
+
+}  // namespace jax_ep

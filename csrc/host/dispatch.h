@@ -1,0 +1,9 @@
+#pragma once
+
+#include "csrc/exchange.h"
+
+namespace jax_ep::host {
+
+void dispatch_part(const Group& group, const DispatchCall& call, Part part);
+
+}  // namespace jax_ep::host

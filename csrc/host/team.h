@@ -1,0 +1,48 @@
+// The host's team: one thread, which serves the channels one after another.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <thread>
+
+namespace jax_ep::host {
+
+struct Team {
+  static int thread() { return 0; }
+  static int size() { return 1; }
+  static void sync() {}
+  static bool all(bool value) { return value; }
+  static int exclusive_sum(int value, int& total) {
+    total = value;
+    return 0;
+  }
+  static void fill(void* data, int64_t bytes, uint8_t value) {
+    if (bytes > 0) std::memset(data, value, bytes);
+  }
+
+  static uint64_t load_acquire(uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+  static void store_release(uint64_t* word, uint64_t value) {
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+  }
+  static uint32_t load_relaxed(uint32_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+  // Returns the value that it found.
+  static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
+    __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return expected;
+  }
+
+  static uint64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+  // Ranks often outnumber cores, and the peer that is awaited may need this one.
+  static void pause(uint32_t polls) {
+    if (polls < 16) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(polls < 256 ? 50 : 500));
+    }
+  }
+};
+
+}  // namespace jax_ep::host

@@ -1,0 +1,40 @@
+// What lets one header serve both the C++ compiler and nvcc.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+// Callable from anywhere.
+#define JAX_EP_ANYWHERE __host__ __device__ __forceinline__
+// Runs where the data is: in a kernel for `cuda`, in a thread for `host`.
+#define JAX_EP_WORKER __device__ __forceinline__
+#else
+#define JAX_EP_ANYWHERE inline
+#define JAX_EP_WORKER inline
+#endif
+
+namespace jax_ep {
+
+template <class T>
+JAX_EP_ANYWHERE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+JAX_EP_ANYWHERE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+// For a >= 0 and b > 0. Written so that it cannot overflow.
+template <class T>
+JAX_EP_ANYWHERE constexpr T ceil_div(T a, T b) {
+  return a == 0 ? 0 : (a - 1) / b + 1;
+}
+
+template <class T>
+JAX_EP_ANYWHERE constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+}  // namespace jax_ep

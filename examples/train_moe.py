@@ -1,0 +1,247 @@
+"""Trains a small mixture-of-experts language model, with data and expert parallelism.
+
+    python examples/train_moe.py                   # one process: all its GPUs, or 8 CPU devices
+    jax-ep launch -n 8 examples/train_moe.py       # one process a rank
+
+The model predicts the next byte of a text: by default Python's language reference, which comes with
+Python. Each layer is causal attention and then experts, chosen by a learned router. `sparse_experts`
+is all that uses jax-ep.
+"""
+
+import argparse
+import functools
+import pathlib
+import sys
+from collections.abc import Callable, Iterator
+from pydoc_data.topics import topics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, P, lax
+from jax.sharding import Mesh, NamedSharding
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+import jax_ep
+
+BYTES, CONTEXT, BATCH = 256, 32, 32
+LAYERS, HIDDEN, HEADS = 2, 64, 4
+EXPERTS, TOP_K, EXPERT_HIDDEN = 8, 2, 64
+BALANCE_WEIGHT = 0.01
+# The batch is split over both axes. The experts are split over "expert" and copied over "data".
+AXES = ("data", "expert")
+# How far `--compare` lets the two losses drift apart. They start equal, and rounding then moves them.
+TOLERANCE = 0.02
+
+Params = dict[str, Any]
+Experts = Callable[[Params, Array, Array, Array], Array]
+
+
+def sparse_experts(experts: Params, x: Array, ids: Array, weights: Array) -> Array:
+    """Sends each token to its experts, wherever they are. `experts` are this rank's."""
+    plan = jax_ep.plan(ids, num_experts=EXPERTS, axis_name="expert")
+    rows = jax_ep.dispatch(x, plan)
+    rows = jax.nn.gelu(lax.ragged_dot(rows, experts["up"], plan.group_sizes))
+    rows = lax.ragged_dot(rows, experts["down"], plan.group_sizes)
+    return jax_ep.combine(rows, plan, weights)
+
+
+def dense_experts(experts: Params, x: Array, ids: Array, weights: Array) -> Array:
+    """The same function on one device: every expert sees every token."""
+    gates = jnp.einsum("tk,tke->te", weights, jax.nn.one_hot(ids, EXPERTS))
+    inner = jax.nn.gelu(jnp.einsum("th,ehf->tef", x, experts["up"]))
+    return jnp.einsum("tef,efh->th", inner * gates[..., None], experts["down"])
+
+
+def initial_params(rng: np.random.Generator) -> Params:
+    def matrix(*shape: int, gain: float = 1.0) -> np.ndarray:
+        return rng.normal(0, gain / np.sqrt(shape[-2]), shape).astype(np.float32)
+
+    def layer() -> Params:
+        return {
+            "qkv": matrix(HIDDEN, 3 * HIDDEN),
+            "mix": matrix(HIDDEN, HIDDEN, gain=0.3),
+            "router": matrix(HIDDEN, EXPERTS),
+            "experts": {
+                "up": matrix(EXPERTS, HIDDEN, EXPERT_HIDDEN),
+                "down": matrix(EXPERTS, EXPERT_HIDDEN, HIDDEN, gain=0.3),
+            },
+        }
+
+    return {
+        "bytes": matrix(BYTES, HIDDEN, gain=8),
+        "places": matrix(CONTEXT, HIDDEN, gain=2),
+        "layers": [layer() for _ in range(LAYERS)],
+        "head": matrix(HIDDEN, BYTES, gain=0.1),
+    }
+
+
+def normalise(x: Array) -> Array:
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def attend(layer: Params, x: Array) -> Array:
+    q, k, v = jnp.split((x @ layer["qkv"]).reshape(*x.shape[:2], 3 * HEADS, -1), 3, axis=2)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ layer["mix"]
+
+
+def route(layer: Params, x: Array) -> tuple[Array, Array, Array]:
+    """Each token's experts and weights, and a penalty on sequences that favour a few experts."""
+    chances = jax.nn.softmax(x @ layer["router"])
+    weights, ids = lax.top_k(chances, TOP_K)
+    load = jax.nn.one_hot(ids, EXPERTS).mean((1, 2))
+    penalty = EXPERTS * (load * chances.mean(1)).sum(1).mean()
+    return ids.reshape(-1, TOP_K), weights.reshape(-1, TOP_K), penalty
+
+
+def losses(apply_experts: Experts, params: Params, batch: Array) -> tuple[Array, Array]:
+    """What is minimised, and its part that is the cross-entropy of the next byte."""
+    x = params["bytes"][batch[:, :-1]] + params["places"]
+    penalties = []
+    for layer in params["layers"]:
+        x += attend(layer, normalise(x))
+        tokens = normalise(x)
+        ids, weights, penalty = route(layer, tokens)
+        x += apply_experts(layer["experts"], tokens.reshape(-1, HIDDEN), ids, weights).reshape(x.shape)
+        penalties.append(penalty)
+    logits = normalise(x) @ params["head"]
+    entropy = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+    return entropy + BALANCE_WEIGHT * sum(penalties), entropy
+
+
+def spec_of(path: Any, _: Any) -> P:
+    return P("expert") if "experts" in jax.tree_util.keystr(path) else P()
+
+
+def sharded_losses(mesh: Mesh, params: Params, batch: Array) -> tuple[Array, Array]:
+    specs = jax.tree.map_with_path(spec_of, params)
+
+    @jax.shard_map(mesh=mesh, in_specs=(specs, P(AXES)), out_specs=P())
+    def on_each_rank(params: Params, batch: Array) -> tuple[Array, Array]:
+        # ragged_dot wants its operands to vary over the same axes.
+        params = lax.pcast(params, "data", to="varying")
+        return lax.pmean(losses(sparse_experts, params, batch), AXES)
+
+    return on_each_rank(params, batch)
+
+
+def batches(text: np.ndarray, steps: int) -> Iterator[np.ndarray]:
+    """The same on every process."""
+    rng = np.random.default_rng(1)
+    for _ in range(steps):
+        starts = rng.integers(0, len(text) - CONTEXT, (BATCH, 1))
+        yield text[starts + np.arange(CONTEXT + 1)].astype(np.int32)
+
+
+def train(name: str, loss: Callable[..., Any], mesh: Mesh, text: np.ndarray, steps: int) -> list[float]:
+    """The cross-entropy at each step."""
+
+    def place(array: np.ndarray, spec: P) -> Array:
+        return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)
+
+    optimiser = optax.adam(optax.cosine_decay_schedule(5e-3, steps, alpha=0.1))
+    params = initial_params(np.random.default_rng(0))
+    state = jax.tree.map(np.asarray, (params, optimiser.init(params)))
+    state = jax.tree.map_with_path(lambda path, x: place(x, spec_of(path, x)), state)
+    shardings = jax.tree.map(lambda x: x.sharding, state)
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, NamedSharding(mesh, P())))
+    def step(state: Any, batch: Array) -> tuple[Any, Array]:
+        params, moments = state
+        gradients, entropy = jax.grad(loss, has_aux=True)(params, batch)
+        updates, moments = optimiser.update(gradients, moments)
+        return (optax.apply_updates(params, updates), moments), entropy
+
+    history = []
+    with tqdm(batches(text, steps), name, steps, disable=jax.process_index() > 0) as bar:
+        for batch in bar:
+            state, entropy = step(state, place(batch, P(AXES)))
+            history.append(float(entropy))
+            bar.set_postfix(loss=f"{history[-1]:.3f}", refresh=False)
+    return history
+
+
+def plot(curves: dict[str, list[float]], path: pathlib.Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for (label, curve), style in zip(curves.items(), ["-", "--"], strict=False):
+        axes.plot(curve, style, label=label)
+    axes.set(xlabel="step", ylabel="loss (nats a byte)")
+    axes.legend()
+    figure.savefig(path)
+    print(f"The loss curve is in {path}")
+
+
+def make_mesh() -> Mesh:
+    if not jax.distributed.is_initialized():
+        jax.config.update("jax_num_cpu_devices", 8)
+    devices = np.array(jax.devices())
+    data = 2 if devices.size >= 4 else 1
+    if BATCH % devices.size or EXPERTS % (devices.size // data):
+        sys.exit(f"This model splits over 1, 2, 4, 8 or 16 devices, and there are {devices.size}")
+    return Mesh(devices.reshape(data, -1), AXES)
+
+
+def parse_arguments() -> tuple[argparse.Namespace, np.ndarray]:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    add = parser.add_argument
+    add("--steps", type=int, default=300)
+    add("--text", type=pathlib.Path, help="a file to learn (default: Python's language reference)")
+    add("--plot", type=pathlib.Path, default="loss.png", help="where the loss curve goes")
+    add("--backend", choices=["auto", "cuda", "host", "xla"], default="auto")
+    add("--compare", action="store_true", help="also train densely on one device, and compare")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    if not args.plot.parent.is_dir():
+        parser.error(f"--plot: there is no folder {args.plot.parent}")
+    try:
+        text = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"--text: {error}")
+    if len(text) <= CONTEXT:
+        parser.error(f"--text must be longer than {CONTEXT} bytes")
+    return args, np.frombuffer(text, np.uint8)
+
+
+def main() -> None:
+    args, text = parse_arguments()
+    # A GPU's default rounds to 10 bits, which would hide any difference in `--compare`.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    mesh = make_mesh()
+    jax_ep.init(
+        mesh,
+        "expert",
+        max_tokens=BATCH * CONTEXT // mesh.size,
+        hidden=HIDDEN,
+        top_k=TOP_K,
+        dtype=jnp.float32,
+        backend=args.backend,
+    )
+    label = f"{mesh.size} ranks, {jax_ep.info().backend} backend"
+    curve = train(label, functools.partial(sharded_losses, mesh), mesh, text, args.steps)
+    jax_ep.check()
+    jax_ep.finalize()
+    if jax.process_index() > 0:
+        return
+
+    print(f"The loss went from {curve[0]:.3f} to {curve[-1]:.3f} on the mesh {dict(mesh.shape)}")
+    curves = {label: curve}
+    if args.compare:
+        alone = Mesh(np.array(jax.local_devices()[:1]).reshape(1, 1), AXES)
+        dense = train("dense", functools.partial(losses, dense_experts), alone, text, args.steps)
+        curves["dense, one device"] = dense
+    plot(curves, args.plot)
+    if args.compare:
+        gaps = np.abs(np.array(curve) / dense - 1)
+        print(f"The gap to the dense loss is at most {gaps[:10].max():.1e} in the first 10 steps")
+        print(f"and {gaps.max():.1e} in all; the dense model ends at {dense[-1]:.3f}")
+        if not gaps.max() <= TOLERANCE:
+            sys.exit(f"That is more than the {TOLERANCE} allowed")
+
+
+if __name__ == "__main__":
+    main()

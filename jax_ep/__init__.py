@@ -1,0 +1,19 @@
+"""Expert-parallel dispatch and combine for JAX. docs/api.md is the reference."""
+
+from jax_ep._src.api import combine, dispatch, plan, plan_and_dispatch
+from jax_ep._src.errors import Error
+from jax_ep._src.plan import Plan
+from jax_ep._src.runtime import check, finalize, info, init
+
+__all__ = [
+    "Error",
+    "Plan",
+    "check",
+    "combine",
+    "dispatch",
+    "finalize",
+    "info",
+    "init",
+    "plan",
+    "plan_and_dispatch",
+]

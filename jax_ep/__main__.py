@@ -1,0 +1,7 @@
+"""`python -m jax_ep` is the `jax-ep` command."""
+
+import sys
+
+from jax_ep._src.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Private. Only what `jax_ep` itself exports is public."""

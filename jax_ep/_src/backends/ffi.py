@@ -1,0 +1,78 @@
+"""The `cuda` and `host` backends: each operation is one FFI call. xla_ffi/decode.cc reads them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct, lax
+
+from jax_ep._src import compat, native
+from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
+from jax_ep._src.group import Group
+
+_PLAN_ARRAYS = 8
+
+
+class FfiBackend:
+    def __init__(self, group: Group, token: Any) -> None:
+        self._group = group
+        self.token = token
+
+    def plan(self, ids: Array, spec: PlanSpec) -> Sequence[Array]:
+        results = self._call("plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec))
+        return results[:_PLAN_ARRAYS]
+
+    def dispatch(
+        self, routing: Routing, x: Array, weights: Array | None, probe: Array | None, spec: MoveSpec
+    ) -> Sequence[Array]:
+        weighted, probed = weights is not None, probe is not None
+        types = [_rows_type(x, spec.capacity)] if weighted or not probed else []
+        if probed:
+            types.append(ShapeDtypeStruct(routing.row_of.shape[1:], jnp.float32))
+        attributes = vars(spec) | {"weighted": weighted, "probed": probed}
+        return self._call("dispatch", [*routing, x, weights, probe], types, attributes)
+
+    def combine(self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec) -> Array:
+        types = [_rows_type(rows, routing.row_of.shape[1])]
+        attributes = vars(spec) | {"weighted": weights is not None}
+        return self._call("combine", [*routing, rows, weights], types, attributes)[0]
+
+    def plan_and_dispatch(
+        self, ids: Array, x: Array, weights: Array | None, plan: PlanSpec, move: MoveSpec
+    ) -> Sequence[Array]:
+        results = self._call(
+            "plan_and_dispatch",
+            [ids, self._position(), x, weights],
+            [*self._plan_types(ids, plan), _rows_type(x, move.capacity)],
+            vars(plan) | vars(move) | {"weighted": weights is not None, "probed": False},
+        )
+        return [*results[:_PLAN_ARRAYS], results[-1]]
+
+    def _position(self) -> Array:
+        """Lets planning see that the program's mesh is the one that `init` was given."""
+        return lax.axis_index(tuple(name for name, _ in self._group.mesh_shape))
+
+    def _plan_types(self, ids: Array, spec: PlanSpec) -> list[ShapeDtypeStruct]:
+        """A plan's arrays, and scratch memory."""
+        ranks = self._group.ranks
+        module = native.load(self._group.backend)
+        scratch = (module.plan_scratch_words(ranks, spec.local_experts(ranks), *ids.shape),)
+        shapes = [*spec.shapes(ranks, *ids.shape), scratch]
+        return [ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
+
+    def _call(
+        self, name: str, operands: list[Array | None], types: list[Any], attributes: dict[str, int]
+    ) -> Sequence[Array]:
+        given = [operand for operand in operands if operand is not None]
+        numbers = {k: np.int64(v) for k, v in (attributes | {"group": self._group.key}).items()}
+        if self.token is None:
+            return jax.ffi.ffi_call(f"jax_ep_{name}", types)(*given, **numbers)
+        call = jax.ffi.ffi_call(f"jax_ep_{name}", [*types, compat.TOKEN])
+        *results, self.token = call(*given, self.token, **numbers)
+        return results
+
+
+def _rows_type(like: Array, rows: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct((rows, like.shape[1]), like.dtype)

@@ -1,0 +1,57 @@
+"""Planning in plain JAX, from the ids of all ranks."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._src.backends.base import Array, PlanSpec
+
+
+def _cut(wanted: Array, spec: PlanSpec) -> Array:
+    """The rows that each expert keeps. All levels are in blocks of `align` rows."""
+    blocks, room = -(-wanted // spec.align), spec.capacity // spec.align
+
+    def try_bit(step: Array, level: Array) -> Array:
+        higher = level | (jnp.int32(1 << 30) >> step.astype(jnp.int32))
+        return jnp.where(jnp.minimum(blocks, higher).sum() <= room, higher, level)
+
+    level = lax.fori_loop(0, 31, try_bit, jnp.int32(0))
+    kept = jnp.minimum(blocks, level)
+    was_cut = blocks > level
+    kept += was_cut & (jnp.cumsum(was_cut) <= room - kept.sum())
+    return jnp.minimum(wanted, kept * spec.align)
+
+
+def make_plan(ids: Array, rank: Array, spec: PlanSpec) -> list[Array]:
+    """The arrays of the `Plan` of `rank`, from `ids [R, T, K]`."""
+    local = spec.local_experts(ids.shape[0])
+    flat = ids.ravel()
+    expert = flat - rank * local
+    is_mine = (flat >= 0) & (flat < spec.experts) & (expert >= 0) & (expert < local)
+    # The choices for other ranks make one more group, of which nothing is kept.
+    expert = jnp.where(is_mine, expert, local)
+
+    sizes = jnp.zeros(local + 1, jnp.int32).at[expert].add(1)
+    order = jnp.argsort(expert, stable=True)
+    place = jnp.zeros_like(flat).at[order].set(jnp.arange(flat.size, dtype=jnp.int32))
+    place -= (jnp.cumsum(sizes) - sizes)[expert]
+
+    wanted = sizes[:local]
+    counts = _cut(wanted, spec)
+    group_sizes = -(-counts // spec.align) * spec.align
+    ends = jnp.cumsum(group_sizes)
+    starts = jnp.append(0, ends)
+    kept = jnp.append(counts, 0)
+    row_of = jnp.where(place < kept[expert], starts[expert] + place, -1)
+
+    own = ids[rank]
+    arrays = [
+        row_of.reshape(ids.shape),
+        jnp.stack([starts + kept, jnp.append(ends, spec.capacity)], axis=1),
+        group_sizes,
+        counts,
+        jnp.searchsorted(ends, jnp.arange(spec.capacity), side="right"),
+        (-(-wanted // spec.align) * spec.align).sum(keepdims=True),
+        (wanted - counts).sum(keepdims=True),
+        ((own < -1) | (own >= spec.experts)).sum()[None],
+    ]
+    return [array.astype(jnp.int32) for array in arrays]

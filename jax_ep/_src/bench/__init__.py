@@ -1,0 +1,1 @@
+"""`jax-ep bench`. docs/performance.md gives the method."""

@@ -1,0 +1,100 @@
+"""All use of JAX's private API. tests/test_compat.py tests each property that we rely on."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, dispatch, distributed, effects, xla_bridge
+from jax._src.interpreters import mlir
+from jax._src.lib import _jax
+from jax.typing import DTypeLike
+
+TOKEN = core.abstract_token
+
+
+# XLA's CPU runtime starts independent calls in any order, so the `host` backend chains its calls
+# with the token of an ordered effect. `jax.checkpoint` would save the output of a call with an
+# ordinary effect, and dead code would keep it; effects with this base class are exempt from both.
+@dataclasses.dataclass(frozen=True)
+class _Order(core.InternalMutableArrayEffect):
+    # A token lives on the devices of a program, so meshes of different sizes don't share one.
+    devices: int
+
+
+# Without an unordered effect as well, a function from `.lower().compile()` fails on its second call.
+@dataclasses.dataclass(frozen=True)
+class _Unordered(core.InternalMutableArrayEffect):
+    pass
+
+
+effects.ordered_effects.add_type(_Order)
+effects.shardable_ordered_effects.add_type(_Order)
+effects.lowerable_effects.add_type(_Order)
+effects.lowerable_effects.add_type(_Unordered)
+
+
+def ordering_effects(devices: int) -> frozenset[Any]:
+    """The effects that keep calls in program order on a mesh of `devices` devices."""
+    return frozenset({_Order(devices), _Unordered()})
+
+
+def drain_ordered_calls() -> None:
+    """Waits for this thread's ordered calls, and forgets their tokens.
+
+    The token of a failed call would fail every later call, and then the exit.
+    """
+    tokens = dispatch.runtime_tokens
+    ours = [effect for effect in tokens.current_tokens if isinstance(effect, _Order)]
+    for effect in ours:
+        # The caller of the function that failed gets the same error from its results.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            tokens.current_tokens.pop(effect).block_until_ready()
+    for device, token in list(tokens.output_runtime_tokens.items()) if ours else []:
+        try:
+            token.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            del tokens.output_runtime_tokens[device]
+
+
+def lower_with_token(
+    function: Callable[..., tuple[Any, Sequence[jax.Array]]], ctx: Any, operands: Sequence[Any]
+) -> Sequence[Any]:
+    """Lowers `function(token, *arrays) -> (token, arrays)`. With no ordered effect, token is None."""
+    order = next((effect for effect in ctx.tokens_in.effects() if isinstance(effect, _Order)), None)
+    # The primitive's types are settled, and FFI results would not carry their varying axes.
+    with config._check_vma(False):
+        if order is None:
+            return mlir.lower_fun(lambda *arrays: function(None, *arrays)[1])(ctx, *operands)
+
+        def flat(*arguments: Any) -> list[Any]:
+            token, results = function(*arguments)
+            return [token, *results]
+
+        inner = ctx.replace(avals_in=[TOKEN, *ctx.avals_in], tokens_out=None)
+        token, *results = mlir.lower_fun(flat)(inner, ctx.tokens_in.get(order), *operands)
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({order: token})))
+    return results
+
+
+def aval_like(aval: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:
+    """An array type that varies over the same mesh axes as `aval`."""
+    sharding = aval.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return aval.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def varying_axes(array: jax.Array) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def coordinator() -> Any:
+    """The client of `jax.distributed`'s key-value store, or None."""
+    return distributed.global_state.client
+
+
+def bind_cpu_collectives_to_loopback() -> None:
+    """Gloo otherwise listens on the address of the host name, and JAX has no setting for it."""
+    make = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    xla_bridge._jax.make_gloo_tcp_collectives = make

@@ -1,0 +1,162 @@
+"""Checks the arrays of a call against each other, and brings them to the primitives' form."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._src import checks, compat, native, runtime
+from jax_ep._src.backends.base import Array, PlanSpec
+from jax_ep._src.errors import ArgumentError, ArgumentTypeError
+from jax_ep._src.group import Group
+from jax_ep._src.plan import Plan
+
+
+def _require_room(name: str, group: Group, tokens: int, top_k: int) -> None:
+    if tokens > group.max_tokens:
+        raise ArgumentError(
+            f"{name} has {tokens} tokens but init() was given max_tokens={group.max_tokens}; "
+            f"call init with max_tokens >= {tokens}"
+        )
+    if top_k > group.top_k:
+        raise ArgumentError(
+            f"{name} has {top_k} choices a token but init() was given top_k={group.top_k}; "
+            f"call init with top_k >= {top_k}"
+        )
+
+
+def ids_and_spec(
+    expert_ids: Any, group: Group, num_experts: Any, capacity: Any, align: Any
+) -> tuple[Array, PlanSpec]:
+    """The ids as int32, and the sizes of their plan."""
+    experts = checks.integer("num_experts", num_experts, 1, native.limits().MAX_EXPERTS)
+    align = checks.integer("align", align, 1)
+    ids = checks.array("expert_ids", expert_ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ArgumentTypeError(f"expert_ids has dtype {ids.dtype}; cast it to an integer type")
+    if ids.ndim != 2 or ids.shape[1] == 0:
+        raise ArgumentError(
+            f"expert_ids has shape {ids.shape}; reshape it to [tokens, choices], with choices >= 1"
+        )
+    _require_room("expert_ids", group, *ids.shape)
+
+    most = group.ranks * ids.size + -(-experts // group.ranks) * (align - 1)
+    most = -(-most // align) * align
+    if most > checks.MAX_INDEX:
+        raise ArgumentError(
+            f"align is {align}, so the groups could need {most} rows, but the limit is "
+            f"{checks.MAX_INDEX}; pass a smaller align"
+        )
+    capacity = most if capacity is None else checks.integer("capacity", capacity, 0)
+
+    # A cast alone could wrap an invalid id round to a valid one, or to -1.
+    bounds = jnp.iinfo(ids.dtype)
+    if bounds.max > checks.MAX_INDEX:
+        ids = jnp.clip(ids, max(bounds.min, -2), experts)
+    return ids.astype(jnp.int32), PlanSpec(experts, capacity, align)
+
+
+def group_of(caller: str, plan: Any) -> Group:
+    """The group of a plan that the user hands back."""
+    if not isinstance(plan, Plan):
+        raise ArgumentTypeError(f"plan is a {type(plan).__name__}; pass what jax_ep.plan returned")
+    group = runtime.current_group(caller, plan._axes)
+    arrays = [checks.array("plan", array) for array in (plan._row_of, plan._gaps, plan.row_expert)]
+    row_of, gaps, _ = arrays
+    if (
+        [(x.ndim, x.dtype) for x in arrays] != [(3, jnp.int32), (2, jnp.int32), (1, jnp.int32)]
+        or row_of.shape[0] != group.ranks
+        or gaps.shape != (plan.group_sizes.size + 1, 2)
+    ):
+        raise ArgumentError(
+            f"plan is not one rank's plan for a group of {group.ranks}; pass it unchanged, and "
+            "between shard_maps give it the same spec as the expert ids, both out and in"
+        )
+    _require_room("plan", group, *row_of.shape[1:])
+    return group
+
+
+def weights_for(weights: Any, shape: Sequence[int]) -> Array | None:
+    """The weights as float32."""
+    if weights is None:
+        return None
+    weights = checks.array("weights", weights)
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        raise ArgumentTypeError(f"weights has dtype {weights.dtype}; cast it to a float type")
+    if weights.shape != tuple(shape):
+        raise ArgumentError(
+            f"weights has shape {weights.shape} but the expert ids have {tuple(shape)}; "
+            "pass one weight for each id"
+        )
+    return weights.astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One array of the tokens or the rows."""
+
+    name: str
+    array: Array
+
+    @property
+    def _is_key(self) -> bool:
+        return bool(jnp.issubdtype(self.array.dtype, jax.dtypes.prng_key))
+
+    def _data(self) -> Array:
+        return jax.random.key_data(self.array) if self._is_key else self.array
+
+    def flat(self) -> Array:
+        data = self._data()
+        return data.reshape(data.shape[0], math.prod(data.shape[1:]))
+
+    def restore(self, flat: Array) -> Array:
+        """Undoes `flat`, for any number of rows."""
+        data = flat.reshape(flat.shape[0], *self._data().shape[1:])
+        if self._is_key:
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(self.array))
+        return data
+
+
+def leaves_of(name: str, tree: Any, rows: int, source: str) -> tuple[list[Leaf], Any]:
+    """The arrays of a pytree, each with `rows` rows as `source` demands, and its structure."""
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    if not pairs:
+        raise ArgumentTypeError(f"{name} is {tree!r}; pass an array or a pytree of arrays")
+    leaves = []
+    for path, value in pairs:
+        label = name + jax.tree_util.keystr(path)
+        leaf = Leaf(label, checks.array(label, value))
+        if leaf.array.shape[:1] != (rows,):
+            raise ArgumentError(
+                f"{label} has shape {leaf.array.shape} but {source} {rows}; "
+                f"pass an array of shape [{rows}, ...]"
+            )
+        dtype = leaf.flat().dtype
+        if dtype == jax.dtypes.float0 or (dtype != bool and jax.dtypes.itemsize_bits(dtype) < 8):
+            raise ArgumentTypeError(f"{label} has dtype {dtype}; cast it to one of a byte or more")
+        leaves.append(leaf)
+    return leaves, structure
+
+
+def weights_by_leaf(leaves: Sequence[Leaf], weights: Array | None) -> list[Array | None]:
+    """Weights apply to the float leaves, and the others travel unchanged."""
+    floats = [leaf for leaf in leaves if checks.is_float(leaf.array)]
+    for leaf in (floats or leaves) if weights is not None else []:
+        checks.summable(leaf.name, leaf.array, "multiplying by weights")
+    return [weights if checks.is_float(leaf.array) else None for leaf in leaves]
+
+
+def varying(group: Group, *arrays: Any) -> list[Any]:
+    """Casts the arrays to vary over the group's axes and over each other's. None stays None."""
+    axes = set(group.axes).union(*(compat.varying_axes(x) for x in arrays if x is not None))
+
+    def cast(x: Array) -> Array:
+        missing = axes - compat.varying_axes(x)
+        ordered = tuple(name for name, _ in group.mesh_shape if name in missing)
+        return lax.pcast(x, ordered, to="varying") if ordered else x
+
+    return [None if x is None else cast(x) for x in arrays]

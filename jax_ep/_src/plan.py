@@ -1,0 +1,33 @@
+"""The result of planning."""
+
+import dataclasses
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Where each choice of each token goes. `jax_ep.plan` makes it.
+
+    It is a pytree of ordinary int32 arrays, each with a leading axis, and holds no buffer state. So
+    any number can be alive, be used again, and leave one `shard_map` for another.
+
+    Attributes:
+      group_sizes: `[L]`, the rows of each local expert, with padding.
+      counts: `[L]`, the same without padding.
+      row_expert: `[C]`, each row's local expert, or L past the last group.
+      rows_needed: `[1]`, the capacity that would have dropped nothing.
+      num_dropped: `[1]`, the rows that this rank had no room for.
+      num_invalid: `[1]`, this rank's own ids that were neither an expert nor -1.
+    """
+
+    _row_of: jax.Array  # [R, T, K]: this rank's row for each choice of each rank, or -1.
+    _gaps: jax.Array  # [L + 1, 2]: the bounds of each group's padding, and then of the tail.
+    group_sizes: jax.Array
+    counts: jax.Array
+    row_expert: jax.Array
+    rows_needed: jax.Array
+    num_dropped: jax.Array
+    num_invalid: jax.Array
+    _axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})

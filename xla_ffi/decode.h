@@ -1,0 +1,34 @@
+// Turns XLA's buffers and attributes into the calls of csrc/calls.h. Python has checked the user's
+// arguments; the checks here make sure that no kernel runs on buffers of other sizes than it assumes.
+// They throw std::invalid_argument.
+#pragma once
+
+#include "csrc/calls.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ep::xla_ffi {
+
+// Operands and results are taken in order. jax_ep/_src/backends/ffi.py gives them in the same one.
+class Frame {
+ public:
+  Frame(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+        xla::ffi::Dictionary attributes)
+      : operands_(operands), results_(results), attributes_(attributes) {}
+
+  xla::ffi::AnyBuffer operand();
+  xla::ffi::AnyBuffer result();
+  int64_t attribute(const char* name) const;
+
+ private:
+  xla::ffi::RemainingArgs operands_;
+  xla::ffi::RemainingRets results_;
+  xla::ffi::Dictionary attributes_;
+  size_t next_operand_ = 0, next_result_ = 0;
+};
+
+PlanCall decode_plan(Frame& frame, const Layout& layout);
+Routing decode_routing(Frame& frame, const Layout& layout);
+DispatchCall decode_dispatch(Frame& frame, const Routing& routing);
+CombineCall decode_combine(Frame& frame, const Routing& routing);
+
+}  // namespace jax_ep::xla_ffi

@@ -1,0 +1,32 @@
+// What each FFI target does, apart from how a platform runs it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "csrc/endpoint.h"
+#include "xla_ffi/decode.h"
+
+namespace jax_ep::xla_ffi {
+
+// A decoded call. It holds no reference to XLA's call frame, so it can run after the handler ends.
+using Job = std::function<xla::ffi::Error(backend::Stream)>;
+
+enum class Target { kPlan, kDispatch, kCombine, kPlanAndDispatch };
+
+// Finds the device's endpoint and decodes the call. If either fails, the job returns the error.
+Job make_job(Target target, int device, Frame frame);
+
+// The platform's handlers by name. host_handlers.cc and cuda_handlers.cc each define it.
+std::map<std::string, XLA_FFI_Handler*> handlers();
+
+template <template <Target> class Handler>
+std::map<std::string, XLA_FFI_Handler*> name_handlers() {
+  return {{"jax_ep_plan", Handler<Target::kPlan>::call},
+          {"jax_ep_dispatch", Handler<Target::kDispatch>::call},
+          {"jax_ep_combine", Handler<Target::kCombine>::call},
+          {"jax_ep_plan_and_dispatch", Handler<Target::kPlanAndDispatch>::call}};
+}
+
+}  // namespace jax_ep::xla_ffi
