@@ -1,0 +1,131 @@
+"""A call that cannot succeed ends, gives NaN, and says why."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import Mesh
+
+import jax_ep
+from jax_ep._src import rendezvous
+from tests.job import AXIS, Job, dense_round_trip, round_trip, round_trip_inputs
+
+
+@pytest.fixture
+def native_backend(backend):
+    if backend == "xla":
+        pytest.skip("XLA's collectives have their own deadlines, and this backend has no buffers")
+    return backend
+
+
+@pytest.fixture
+def several_ranks():
+    if jax.device_count() < 2:
+        pytest.skip("needs a peer")
+
+
+def run_unchecked(job, function, *inputs):
+    """Compiles everywhere first, so that a short deadline is not spent on waiting for that."""
+    inputs = job.put(inputs)
+    compiled = job.jit(function).lower(*inputs).compile()
+    rendezvous.all_gather(None, 600, "the test")
+    results = job.get(compiled(*inputs))
+    rendezvous.all_gather(None, 600, "the test")
+    return results
+
+
+def test_a_rank_that_skips_a_call_is_named_after_the_timeout(native_backend, several_ranks):
+    job = Job(native_backend, timeout=3)
+    last, inputs = job.size - 1, round_trip_inputs(job)
+
+    def all_but_the_last(x, *routing):
+        return lax.cond(lax.axis_index(AXIS) == last, lambda: x, lambda: round_trip(x, *routing))
+
+    y = run_unchecked(job, all_but_the_last, *inputs)
+    assert np.isnan(y[np.array(job.local) != last]).all()
+    if job.local != [last]:
+        with pytest.raises(jax_ep.Error, match=f"waited 3 s for rank {last} in plan of 12 tokens"):
+            jax_ep.check()
+
+    jax_ep.finalize()
+    job = Job(native_backend)
+    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+
+
+def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):
+    job = Job(native_backend)
+
+    def disagree(x, ids, _):
+        plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
+        rows = jax_ep.dispatch(x, plan)
+        again, back = lambda: jax_ep.dispatch(2 * x, plan)[:12], lambda: jax_ep.combine(rows, plan)
+        return lax.cond(lax.axis_index(AXIS) == 0, again, back), rows
+
+    y, _ = run_unchecked(job, disagree, *round_trip_inputs(job))
+    assert np.isnan(y).all()
+    with pytest.raises(jax_ep.Error, match=r"(dispatch|combine) of 12 tokens but rank \d+ is in"):
+        jax_ep.check()
+
+
+def test_a_mesh_in_another_order_than_inits_is_caught(native_backend, several_ranks):
+    job = Job(native_backend)
+    job.mesh = Mesh(np.roll(job.mesh.devices, 1), (AXIS,))
+    job.local = [(place + 1) % job.size for place in job.local]
+    assert np.isnan(run_unchecked(job, round_trip, *round_trip_inputs(job))).all()
+    with pytest.raises(jax_ep.Error, match="give both the same mesh"):
+        jax_ep.check()
+
+
+def test_a_corrupted_plan_causes_no_stray_access(native_backend):
+    job = Job(native_backend)
+    x, ids, weights = inputs = round_trip_inputs(job)
+
+    def corrupted(x, ids, weights):
+        plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
+        far = jnp.where(plan._row_of % 2, 2**31 - 1, plan.row_expert.size)
+        gaps = jnp.zeros_like(plan._gaps) + jnp.int32([-(2**31), 2**31 - 1])
+        plan = dataclasses.replace(plan, _row_of=far, _gaps=gaps)
+        return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
+
+    job.assert_equal(job.run(corrupted, x, ids, weights), np.zeros_like(x))
+    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+
+
+def test_a_compiled_function_outlives_finalize_and_the_same_init(backend):
+    options = {"xla_gpu_graph_min_graph_size": 1} if backend == "cuda" else None
+    job = Job(backend)
+    inputs = round_trip_inputs(job)
+    placed = job.put(inputs)
+    compiled = job.jit(round_trip, compiler_options=options).lower(*placed).compile()
+    for _ in range(3):
+        for _ in range(4):
+            job.assert_close(job.get(compiled(*placed)), dense_round_trip(*inputs))
+        jax_ep.finalize()
+        Job(backend)
+
+
+def test_after_an_init_with_other_sizes_jit_retraces_and_old_code_is_refused(native_backend):
+    job = Job(native_backend)
+    inputs = round_trip_inputs(job)
+    function, placed = job.jit(round_trip), job.put(inputs)
+    compiled = function.lower(*placed).compile()
+    job.get(function(*placed))
+    jax_ep.finalize()
+    Job(native_backend, max_tokens=32)
+    job.assert_close(job.get(function(*placed)), dense_round_trip(*inputs))
+    with pytest.raises(Exception, match=r"buffers that finalize\(\) has freed"):
+        job.get(compiled(*placed))
+        jax_ep.check()  # A replayed CUDA graph cannot raise by itself.
+
+
+def test_processes_that_give_init_different_sizes_all_raise(backend):
+    if jax.process_count() < 2:
+        pytest.skip("needs several processes")
+    with pytest.raises(jax_ep.Error, match="max_tokens is 64 on process 0 but 65 on process 1"):
+        Job(backend, max_tokens=64 + jax.process_index())
+    job = Job(backend)
+    inputs = round_trip_inputs(job)
+    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))

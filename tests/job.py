@@ -1,0 +1,150 @@
+"""Runs a function on the ranks of a mesh, and compares what this process's ranks got."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+import jax_ep
+from tests import oracle
+
+AXIS = "expert"
+
+
+def make_mesh(shape, names, axis_type=AxisType.Auto):
+    if math.prod(shape) > jax.device_count():
+        pytest.skip(f"needs {math.prod(shape)} devices, and this job has {jax.device_count()}")
+    devices = np.array(jax.devices()[: math.prod(shape)]).reshape(shape)
+    return Mesh(devices, names, axis_types=(axis_type,) * len(shape))
+
+
+class Job:
+    """Inputs and expected values are stacked over all devices; results over the local ones."""
+
+    def __init__(self, backend, ranks=None, *, mesh=None, axis_name=AXIS, **sizes):
+        self.mesh = mesh or make_mesh((ranks or jax.device_count(),), (AXIS,))
+        self.size = self.mesh.size
+        self.spec = jax.P(self.mesh.axis_names)
+        self.rng = np.random.default_rng(0)
+        # A GPU's deadline is short, so that no kernel is still waiting when a failed run is ended.
+        defaults = {"max_tokens": 64, "hidden": 64, "top_k": 4}
+        defaults["timeout"] = 15 if backend == "cuda" else 120
+        jax_ep.init(self.mesh, axis_name, backend=backend, **defaults | sizes)
+        assert jax_ep.info().backend == backend
+        devices = enumerate(self.mesh.devices.flat)
+        self.local = [i for i, device in devices if device.process_index == jax.process_index()]
+        if not self.local:
+            pytest.skip("this process has no device in the test's mesh")
+
+    def normal(self, *shape, dtype=np.float32):
+        return self.rng.normal(size=(self.size, *shape)).astype(dtype)
+
+    def ids(self, tokens, top_k, experts):
+        """With some -1, and some repeats within a token."""
+        return self.rng.integers(-1, experts, (self.size, tokens, top_k), dtype=np.int32)
+
+    def put(self, tree):
+        sharding = NamedSharding(self.mesh, self.spec)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+        )
+
+    def get(self, tree):
+        def stack(array):
+            if array.size == 0:  # XLA replicates these, whatever their spec.
+                return np.empty(array.shape, array.dtype)[self.local]
+            shards = {shard.device: shard.data for shard in array.addressable_shards}
+            return np.concatenate([shards[self.mesh.devices.flat[i]] for i in self.local])
+
+        return jax.tree.map(stack, tree)
+
+    def shard_map(self, function, **options):
+        def on_rank(*arrays):
+            results = function(*jax.tree.map(lambda x: x[0], arrays))
+            return jax.tree.map(lambda x: x[None], results)
+
+        specs = {"in_specs": self.spec, "out_specs": self.spec}
+        return jax.shard_map(on_rank, mesh=self.mesh, **specs, **options)
+
+    def jit(self, function, **options):
+        return jax.jit(self.shard_map(function), **options)
+
+    def run(self, function, *arrays):
+        results = self.get(self.jit(function)(*self.put(arrays)))
+        jax_ep.check()
+        return results
+
+    def assert_equal(self, found, wanted):
+        """Bit for bit."""
+        wanted = np.asarray(wanted)[self.local]
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        as_bytes = [np.ascontiguousarray(x).view(np.uint8) for x in (found, wanted)]
+        np.testing.assert_array_equal(*as_bytes)
+
+    def assert_within(self, found, wanted, bound):
+        assert found.shape == wanted[self.local].shape
+        excess = np.abs(found.astype(np.float64) - wanted[self.local])
+        excess -= np.broadcast_to(bound, wanted.shape)[self.local]
+        assert (excess <= 0).all(), f"over the bound by up to {excess.max()}"
+
+    def assert_close(self, found, wanted):
+        """For float32 pytrees."""
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+            self.assert_within(a, np.asarray(b), 2e-5 * np.abs(b).max(initial=0))
+
+    def assert_plan(self, found, wanted):
+        for name in oracle.FIELDS:
+            self.assert_equal(getattr(found, name), wanted.fields[name])
+
+    def assert_combined(self, found, rows, plan, weights=None, wire=None):
+        assert found.dtype == rows.dtype
+        bound = oracle.combine_bound(rows, plan, weights, wire)
+        self.assert_within(found, oracle.combine(rows, plan, weights), bound)
+
+    def check_everything(self, ids, hidden, dtype=np.float32, wire=None, fused=False, **options):
+        """Plan, dispatch, combine and combine's gradients, against the oracle.
+
+        The rows that combine gets are unrelated to the tokens, and NaN where it must not read; so
+        are the weights of the choices that go nowhere.
+        """
+        wanted = oracle.plan(ids, **options)
+        x = self.normal(ids.shape[1], hidden, dtype=dtype)
+        rows = self.normal(wanted.capacity, hidden, dtype=dtype)
+        rows[~wanted.in_use] = np.nan
+        weights = np.where(wanted.kept, self.normal(*ids.shape[1:]), np.float32(np.nan))
+
+        def everything(x, ids, rows, weights):
+            if fused:
+                sent, plan = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, **options)
+            else:
+                plan = jax_ep.plan(ids, axis_name=AXIS, **options)
+                sent = jax_ep.dispatch(x, plan)
+            y, pull = jax.vjp(lambda r, w: jax_ep.combine(r, plan, w, wire=wire), rows, weights)
+            return plan, sent, y, pull(x)
+
+        plan, sent, y, (drows, dweights) = self.run(everything, x, ids, rows, weights)
+        self.assert_plan(plan, wanted)
+        self.assert_equal(sent, oracle.dispatch(x, wanted))
+        self.assert_combined(y, rows, wanted, weights, wire)
+        self.assert_equal(drows, oracle.dispatch(x, wanted, weights))
+        bound = 1e-5 * oracle.dots(np.abs(x), np.abs(rows), wanted)
+        self.assert_within(dweights, oracle.dots(x, rows, wanted), bound)
+        return wanted
+
+
+def round_trip(x, ids, weights, num_experts=8):
+    """Through experts that multiply by their number plus one."""
+    plan = jax_ep.plan(ids, num_experts=num_experts, axis_name=AXIS)
+    first = jax.lax.axis_index(AXIS) * plan.counts.size
+    gain = (first + plan.row_expert + 1).astype(x.dtype)
+    return jax_ep.combine(jax_ep.dispatch(x, plan) * gain[:, None], plan, weights)
+
+
+def dense_round_trip(x, ids, weights):
+    return x * (weights * (ids + 1).astype(x.dtype)).sum(-1, keepdims=True)
+
+
+def round_trip_inputs(job, tokens=12, hidden=8, top_k=2):
+    return job.normal(tokens, hidden), job.ids(tokens, top_k, 8), job.normal(tokens, top_k)
