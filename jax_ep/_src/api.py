@@ -47,7 +47,8 @@ def plan(
     checks.absent("expert_capacity", expert_capacity, "batched layout")
     group = runtime.current_group("plan", axis_name)
     ids, spec = operands.ids_and_spec(expert_ids, group, num_experts, capacity, align)
-    return _as_plan(planning.plan_p.bind(*operands.varying(group, ids), group=group, spec=spec), group)
+    [ids] = operands.varying(group, ids)
+    return _as_plan(planning.plan(ids, group, spec), group)
 
 
 def dispatch(
@@ -140,10 +141,8 @@ def plan_and_dispatch(
     ids, spec = operands.ids_and_spec(expert_ids, group, num_experts, capacity, align)
     move = _dispatch_spec(spec.capacity, zero_tail, wire, quantize)
     leaves, scales, structure = _tokens(x, weights, ids.shape)
-    given = operands.varying(group, ids, leaves[0].flat(), scales[0])
-    *arrays, first = planning.plan_and_dispatch_p.bind(
-        *(array for array in given if array is not None), group=group, plan=spec, move=move
-    )
+    ids, flat, scale = operands.varying(group, ids, leaves[0].flat(), scales[0])
+    *arrays, first = planning.plan_and_dispatch(ids, flat, scale, group, spec, move)
     made = _as_plan(arrays, group)
     rows = [leaves[0].restore(first), *_dispatch_each(leaves[1:], scales[1:], made, group, move)]
     return jax.tree.unflatten(structure, rows), made

@@ -27,8 +27,6 @@ def _from_bits(bits: Array, dtype: jnp.dtype) -> Array:
 
 def _take(table: Array, index: Array) -> Array:
     """`table[index]` bit for bit, and zeros where there is no such row."""
-    if table.size == 0:
-        return jnp.zeros((index.size, table.shape[1]), table.dtype)
     bits = _to_bits(table).at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return _from_bits(bits, table.dtype)
 
@@ -48,10 +46,9 @@ class XlaBackend:
         self, routing: Routing, x: Array, weights: Array | None, probe: Array | None, spec: MoveSpec
     ) -> Sequence[Array]:
         row_of = routing.row_of.ravel()
+        choices = jnp.arange(row_of.size, dtype=jnp.int32)
         choice_of = jnp.full(spec.capacity, -1, jnp.int32)
-        if spec.capacity:
-            choices = jnp.arange(row_of.size, dtype=jnp.int32)
-            choice_of = choice_of.at[row_of].set(choices, mode="drop", wrap_negative_indices=False)
+        choice_of = choice_of.at[row_of].set(choices, mode="drop", wrap_negative_indices=False)
         rows = _take(self._gather(x), choice_of // routing.row_of.shape[2])
 
         results = []
@@ -87,8 +84,6 @@ class XlaBackend:
 
     def _gather(self, x: Array) -> Array:
         """`[R * T, H]` from every rank's `[T, H]`."""
-        if x.size == 0:
-            return jnp.zeros((self._ranks * x.shape[0], x.shape[1]), x.dtype)
         return _from_bits(lax.all_gather(_to_bits(x), self._axes, tiled=True), x.dtype)
 
     def _return(self, parts: Array) -> Array:
@@ -96,6 +91,4 @@ class XlaBackend:
 
         A reduce-scatter would add in the dtype of the wire, and in an order of its own.
         """
-        if parts.size:
-            parts = lax.all_to_all(parts, self._axes, 0, 0, tiled=True)
-        return parts.astype(jnp.float32).sum(0)
+        return lax.all_to_all(parts, self._axes, 0, 0, tiled=True).astype(jnp.float32).sum(0)

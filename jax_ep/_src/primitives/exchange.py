@@ -28,6 +28,8 @@ def dispatch(
 ) -> tuple[Array | None, Array | None]:
     """(rows, dots). There are dots if there is a probe, and then rows only if there are weights."""
     weighted, probed = weights is not None, probe is not None
+    if x.size == 0 or params["spec"].capacity == 0:
+        return jnp.zeros_like(x, shape=(params["spec"].capacity, x.shape[1])), None
     extras = [extra for extra in (weights, probe) if extra is not None]
     results = dispatch_p.bind(*routing, x, *extras, weighted=weighted, probed=probed, **params)
     return _unpack(results, weighted or not probed, probed)
@@ -39,6 +41,9 @@ def combine(routing: Routing, terms: Sequence[Term], **params: Any) -> Array:
     A tangent has a term for the rows and one for the weights. Kept in one equation, they transpose
     to one dispatch.
     """
+    rows, tokens = terms[0][0], routing.row_of.shape[1]
+    if rows.size == 0 or tokens == 0:
+        return jnp.zeros_like(rows, shape=(tokens, rows.shape[1]))
     operands = [operand for term in terms for operand in term if operand is not None]
     return combine_p.bind(*routing, *operands, weighted=terms[0][1] is not None, **params)[0]
 

@@ -6,10 +6,32 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jax_ep._src.backends.base import Array, Backend, MoveSpec, PlanSpec
+from jax_ep._src.backends.base import Array, Backend, MoveSpec, PlanSpec, Routing
 from jax_ep._src.group import Group
 from jax_ep._src.primitives import exchange
 from jax_ep._src.primitives.define import ArrayType, Batched, define, map_over_batch
+
+
+def plan(ids: Array, group: Group, spec: PlanSpec) -> Sequence[Array]:
+    """The arrays of a Plan."""
+    if ids.size:
+        return plan_p.bind(ids, group=group, spec=spec)
+    row_of, gaps, sizes, counts, row_expert, *totals = (
+        jnp.zeros_like(ids, shape=shape) for shape in spec.shapes(group.ranks, *ids.shape)
+    )
+    return [row_of, gaps.at[-1, 1].set(spec.capacity), sizes, counts, row_expert + sizes.size, *totals]
+
+
+def plan_and_dispatch(
+    ids: Array, x: Array, weights: Array | None, group: Group, spec: PlanSpec, move: MoveSpec
+) -> Sequence[Any]:
+    """The arrays of a Plan, and then the rows."""
+    if x.size and spec.capacity:
+        operands = [ids, x] if weights is None else [ids, x, weights]
+        return plan_and_dispatch_p.bind(*operands, group=group, plan=spec, move=move)
+    arrays = plan(ids, group, spec)
+    rows, _ = exchange.dispatch(Routing(*arrays[:2]), x, weights, None, group=group, spec=move)
+    return [*arrays, rows]
 
 
 def _plan_types(ids: Any, *, group: Group, spec: PlanSpec) -> list[ArrayType]:
@@ -20,7 +42,7 @@ def _plan_lowering(backend: Backend, ids: Array, *, spec: PlanSpec) -> Sequence[
     return backend.plan(ids, spec)
 
 
-# (ids) -> the arrays of a Plan
+# ids -> the arrays of a Plan
 plan_p = define("plan", _plan_types, _plan_lowering)
 
 
