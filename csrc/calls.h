@@ -1,5 +1,6 @@
-// The arguments of each operation. R ranks, T tokens a rank, K choices a token, E experts, L of them
-// on each rank, C rows of capacity. Arrays are dense and row-major.
+// The arguments of each operation. R ranks, T tokens a rank, K choices a token, E experts, L of
+// them on each rank, C rows of capacity. Arrays are dense and row-major. T and widths are at
+// least 1.
 #pragma once
 
 #include <initializer_list>

@@ -24,9 +24,6 @@ struct Step {
   JAX_EP_WORKER int scalars(int i, int top_k) const { return (tile.first + i) * top_k; }
 };
 
-// Channel 0 takes part in every call, and so sees every disagreement. Others need tokens to.
-JAX_EP_WORKER bool takes_part(const Share& share) { return share.size > 0 || share.channel == 0; }
-
 // Calls `visit(index in the channel's scalars, index in a [T, K] array)` for the share's choices.
 template <class Team, class Visit>
 JAX_EP_WORKER void for_each_choice(const Share& share, int top_k, Visit visit) {
@@ -65,14 +62,13 @@ enum class Part { kWhole, kAhead, kRest };
 template <class Team, class Mover>
 JAX_EP_WORKER bool run_dispatch_steps(Channel<Team>& channel, const Share& share,
                                       const DispatchCall& call, Part part) {
-  if (!takes_part(share)) {
+  if (share.size == 0) {
     channel.leave(0);
     return true;
   }
   const Layout& layout = channel.layout();
   const int top_k = call.routing.top_k;
-  const Tiling tiling(share.size, call.width, size_of(call.element), room_in(layout, layout.ranks),
-                      layout.tune_tile);
+  const Tiling tiling(share.size, call.width, size_of(call.element), dispatch_room(layout));
   const auto stage = [&](int tile, int step) {
     if (layout.ranks > 1) Mover::stage(call, {channel, share, tiling[tile], step});
   };
@@ -125,7 +121,7 @@ template <class Team, class Mover>
 JAX_EP_WORKER bool run_combine_steps(Channel<Team>& channel, const Share& share,
                                      const CombineCall& call) {
   const Layout& layout = channel.layout();
-  const Tiling tiling(share.size, call.width, size_of(call.wire), room_in(layout, 1), kTileTokens);
+  const Tiling tiling(share.size, call.width, size_of(call.wire), combine_room(layout));
   const auto send = [&](int tile, int step) {
     if (layout.ranks > 1) Mover::send_partials(call, {channel, share, tiling[tile], step});
   };
@@ -147,7 +143,7 @@ JAX_EP_WORKER bool run_combine_steps(Channel<Team>& channel, const Share& share,
 template <class Team, class Mover>
 JAX_EP_WORKER void run_combine(const Group& group, int index, const CombineCall& call) {
   const Share share(group.layout, index, call.routing.tokens);
-  if (!takes_part(share)) return;
+  if (share.size == 0) return;
   Channel<Team> channel(group, index, call.fingerprint);
   if (channel.enter() && run_combine_steps<Team, Mover>(channel, share, call)) return;
   Team::fill(call.y, call.routing.tokens * call.width * size_of(call.element), kPoison);

@@ -1,7 +1,6 @@
 #include "csrc/layout.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace jax_ep {
 namespace {
@@ -11,7 +10,6 @@ constexpr int64_t kSmallRingBytes = 32 << 20;
 
 // Tokens that a section holds. More make fewer steps, and so less waiting, but take more memory.
 int64_t section_tokens(int ranks, int channels, int max_tokens, int64_t row_bytes) {
-  if (const char* e = getenv("TUNE_SECTION")) return atoi(e);
   const int64_t budget = std::max(kSmallRingBytes, 2 * max_tokens * row_bytes);
   const int64_t affordable = budget / (row_bytes * ranks * kSlots * channels);
   const int64_t useful = std::min(ceil_div(max_tokens, channels), kTileTokens);
@@ -27,7 +25,6 @@ Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int6
   const int64_t rows = section_tokens(ranks, channels, max_tokens, row_bytes);
 
   Layout layout{ranks, channels, max_tokens, max_top_k};
-  layout.tune_tile = getenv("TUNE_TILE") ? atoi(getenv("TUNE_TILE")) : 32;
   // A rank that is alone moves rows straight between XLA's arrays.
   layout.section_bytes = ranks == 1 ? 0 : kTileTokens + aligned(rows * row_bytes);
   layout.routes_bytes = aligned(pieces * kPiece * sizeof(uint32_t));

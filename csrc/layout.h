@@ -26,16 +26,13 @@ struct alignas(32) Signal {
   uint64_t fingerprint[2];  // The peer's call, by the parity of the channel's call count.
 };
 
-JAX_EP_ANYWHERE int count_pieces(int tokens, int top_k) {
-  return greater(1, ceil_div(tokens * top_k, kPiece));
-}
+JAX_EP_ANYWHERE int count_pieces(int tokens, int top_k) { return ceil_div(tokens * top_k, kPiece); }
 
 struct Layout {
   int ranks;
   int channels;
   int max_tokens;
   int max_top_k;
-  int tune_tile;
 
   // A slot is one section for each rank; a section is kTileTokens flag bytes, then rows.
   int64_t section_bytes;

@@ -104,8 +104,9 @@ JAX_EP_WORKER void gather_counts(const Channel<Team>& channel, const PlanCall& c
         return count(rest / scratch.pieces, expert, rest % scratch.pieces);
       },
       [&](int i, int before) { scratch.totals[i] = before; });
-  const int invalid = team_sum<Team>(
-      ok ? scratch.pieces : 0, [&](int piece) { return count(channel.rank(), call.experts, piece); });
+  const int invalid = team_sum<Team>(ok ? scratch.pieces : 0, [&](int piece) {
+    return count(channel.rank(), call.experts, piece);
+  });
   if (Team::thread() == 0) {
     scratch.totals[size] = total;
     *scratch.parity = ok ? channel.parity() : PlanScratch::kFailed;
@@ -209,7 +210,9 @@ JAX_EP_WORKER void assign_rows(const Group& group, const PlanCall& call, int thr
   };
   // All loads of a run come before its stores, so that they are in flight together.
   for (int64_t first = thread; first < size; first += int64_t{kRun} * threads) {
-    const auto index = [&](int j) { return static_cast<int>(lesser(first + j * threads, size - 1)); };
+    const auto index = [&](int j) {
+      return static_cast<int>(lesser(first + j * threads, size - 1));
+    };
     uint32_t routes[kRun];
     int32_t rows[kRun];
     for (int j = 0; j < kRun; ++j) routes[j] = route_of(index(j));

@@ -5,7 +5,8 @@
 
 namespace jax_ep {
 
-// The tokens of one channel: every `channels`-th, so that runs of like tokens spread evenly.
+// The tokens of one channel: every `channels`-th, so that runs of like tokens spread evenly. A
+// channel with none sits the call out. Channel 0 always has some, and so sees every disagreement.
 struct Share {
   int channel, channels, size;
 
@@ -28,16 +29,15 @@ struct Tile {
 class Tiling {
  public:
   // `room` is the bytes that a tile may take. A row wider than that is cut into several tiles.
-  JAX_EP_ANYWHERE Tiling(int share, int64_t width, int element_bytes, int64_t room, int most_tokens)
+  JAX_EP_ANYWHERE Tiling(int share, int64_t width, int element_bytes, int64_t room)
       : share_(share), width_(width) {
     const int64_t fits = lesser(room, kMostBytes) / element_bytes;
-    pitch_ = static_cast<int>(greater<int64_t>(1, lesser(width, fits)));
-    tokens_ = lesser(static_cast<int>(fits) / pitch_, most_tokens);
-    passes_ = static_cast<int>(greater<int64_t>(1, ceil_div<int64_t>(width, pitch_)));
+    pitch_ = static_cast<int>(lesser(width, fits));
+    tokens_ = lesser(static_cast<int>(fits) / pitch_, kTileTokens);
+    passes_ = static_cast<int>(ceil_div<int64_t>(width, pitch_));
   }
 
-  // At least one, so that an empty call still meets its peers.
-  JAX_EP_ANYWHERE int size() const { return greater(1, ceil_div(share_, tokens_)) * passes_; }
+  JAX_EP_ANYWHERE int size() const { return ceil_div(share_, tokens_) * passes_; }
 
   JAX_EP_ANYWHERE Tile operator[](int index) const {
     const int first = index / passes_ * tokens_;
@@ -54,9 +54,17 @@ class Tiling {
   int64_t width_;
 };
 
-// Bytes for rows in `sections` sections of a slot, laid end to end. A multiple of kAlignment.
-JAX_EP_ANYWHERE int64_t room_in(const Layout& layout, int sections) {
-  return layout.ranks == 1 ? Tiling::kMostBytes : sections * (layout.section_bytes - kTileTokens);
+// The room for a tile is a multiple of kAlignment. A rank that is alone has no ring to fit.
+
+JAX_EP_ANYWHERE int64_t combine_room(const Layout& layout) {
+  return layout.ranks == 1 ? Tiling::kMostBytes : layout.section_bytes - kTileTokens;
+}
+
+// A dispatch has the whole slot, but stages little enough at a time that it is still in the L2
+// cache when the peers read it.
+JAX_EP_ANYWHERE int64_t dispatch_room(const Layout& layout) {
+  constexpr int64_t kStagedBytes = 128 << 10;
+  return layout.ranks == 1 ? Tiling::kMostBytes : lesser(layout.slot_bytes(), kStagedBytes);
 }
 
 }  // namespace jax_ep

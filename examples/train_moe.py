@@ -105,7 +105,9 @@ def losses(apply_experts: Experts, params: Params, batch: Array) -> tuple[Array,
         x += attend(layer, normalise(x))
         tokens = normalise(x)
         ids, weights, penalty = route(layer, tokens)
-        x += apply_experts(layer["experts"], tokens.reshape(-1, HIDDEN), ids, weights).reshape(x.shape)
+        x += apply_experts(layer["experts"], tokens.reshape(-1, HIDDEN), ids, weights).reshape(
+            x.shape
+        )
         penalties.append(penalty)
     logits = normalise(x) @ params["head"]
     entropy = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
@@ -136,11 +138,15 @@ def batches(text: np.ndarray, steps: int) -> Iterator[np.ndarray]:
         yield text[starts + np.arange(CONTEXT + 1)].astype(np.int32)
 
 
-def train(name: str, loss: Callable[..., Any], mesh: Mesh, text: np.ndarray, steps: int) -> list[float]:
+def train(
+    name: str, loss: Callable[..., Any], mesh: Mesh, text: np.ndarray, steps: int
+) -> list[float]:
     """The cross-entropy at each step."""
 
     def place(array: np.ndarray, spec: P) -> Array:
-        return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)
+        return jax.make_array_from_callback(
+            array.shape, NamedSharding(mesh, spec), array.__getitem__
+        )
 
     optimiser = optax.adam(optax.cosine_decay_schedule(5e-3, steps, alpha=0.1))
     params = initial_params(np.random.default_rng(0))
@@ -148,7 +154,9 @@ def train(name: str, loss: Callable[..., Any], mesh: Mesh, text: np.ndarray, ste
     state = jax.tree.map_with_path(lambda path, x: place(x, spec_of(path, x)), state)
     shardings = jax.tree.map(lambda x: x.sharding, state)
 
-    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, NamedSharding(mesh, P())))
+    @functools.partial(
+        jax.jit, donate_argnums=0, out_shardings=(shardings, NamedSharding(mesh, P()))
+    )
     def step(state: Any, batch: Array) -> tuple[Any, Array]:
         params, moments = state
         gradients, entropy = jax.grad(loss, has_aux=True)(params, batch)

@@ -47,9 +47,10 @@ Element float_element(DataType type) {
 
 Routing make_routing(const AnyBuffer& row_of, const AnyBuffer& gaps, int64_t capacity,
                      const Layout& layout) {
-  const int64_t tokens = dimension(row_of, 1, "row table"), top_k = dimension(row_of, 2, "row table");
+  const int64_t tokens = dimension(row_of, 1, "row table"),
+                top_k = dimension(row_of, 2, "row table");
   const int64_t groups = dimension(gaps, 0, "gaps") - 1;
-  require(tokens <= layout.max_tokens, "token count");
+  require(tokens >= 1 && tokens <= layout.max_tokens, "token count");
   require(top_k >= 1 && top_k <= layout.max_top_k, "top_k");
   require(groups >= 1 && groups <= kMaxExperts, "expert count");
   require(capacity >= 0 && capacity <= std::numeric_limits<int32_t>::max(), "capacity");
@@ -128,7 +129,7 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {
   const bool plain = !call.weighted && !call.probed;
   call.element = plain ? Element::kByte : float_element(type);
   call.width = plain ? width * xla::ffi::ByteWidth(type) : width;
-  require(width == 0 || call.width > 0, "type of x");
+  require(call.width > 0, "x");
 
   const auto rows = [&](const AnyBuffer& buffer, const char* name) {
     return data<std::byte>(buffer, type, {routing.capacity, width}, name);
@@ -154,6 +155,7 @@ CombineCall decode_combine(Frame& frame, const Routing& routing) {
   call.element = float_element(type);
   call.wire = frame.attribute("float_wire") ? Element::kFloat32 : call.element;
   call.width = dimension(rows, 1, "rows");
+  require(call.width > 0, "rows");
   call.rows = data<std::byte>(rows, type, {routing.capacity, call.width}, "rows");
   if (call.weighted) call.weights = scalars(frame.operand(), routing, "weights");
   call.y = data<std::byte>(frame.result(), type, {routing.tokens, call.width}, "y");

@@ -1,6 +1,6 @@
 // Turns XLA's buffers and attributes into the calls of csrc/calls.h. Python has checked the user's
-// arguments; the checks here make sure that no kernel runs on buffers of other sizes than it assumes.
-// They throw std::invalid_argument.
+// arguments; the checks here make sure that no kernel runs on buffers of other sizes than it
+// assumes. They throw std::invalid_argument.
 #pragma once
 
 #include "csrc/calls.h"

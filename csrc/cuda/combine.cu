@@ -140,7 +140,8 @@ void preload_combine() {
 }  // namespace jax_ep::gpu
 
 void jax_ep::backend::combine(const Group& group, const CombineCall& call, Stream stream) {
-  const bool wide = gpu::access_bytes(call.width * size_of(call.element), {call.rows, call.y}) == 16;
+  const bool wide =
+      gpu::access_bytes(call.width * size_of(call.element), {call.rows, call.y}) == 16;
   gpu::launch(gpu::choose_kernel(call.element, call.wire == Element::kFloat32, wide),
               group.layout.channels, gpu::kThreads, stream, group, call);
 }

@@ -33,8 +33,9 @@ Allocation allocate(int device, int64_t bytes) {
   use(device);
   // IPC exports whole 2 MiB blocks, and smaller allocations share theirs with others.
   void* data = nullptr;
-  const std::string what = "allocating " + std::to_string(bytes) +
-                           " bytes beside XLA's pool (XLA_PYTHON_CLIENT_MEM_FRACTION sets its size)";
+  const std::string what =
+      "allocating " + std::to_string(bytes) +
+      " bytes beside XLA's pool (XLA_PYTHON_CLIENT_MEM_FRACTION sets its size)";
   check(cudaMalloc(&data, round_up<int64_t>(bytes, 2 << 20)), what.c_str());
   Allocation allocation{static_cast<std::byte*>(data), bytes};
   check(cudaMemset(data, 0, bytes), "zeroing the buffer");

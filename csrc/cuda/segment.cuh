@@ -10,11 +10,9 @@
 
 namespace jax_ep::gpu {
 
-#ifndef TUNE_DEPTH
-#define TUNE_DEPTH 4
-#endif
-// Vectors that a lane has in flight. With 16-byte vectors that is 64 KB an SM.
-constexpr int kDepth = TUNE_DEPTH;
+// Vectors that a lane has in flight. That is 56 KB an SM, and about all that combine's registers
+// hold beside its sums.
+constexpr int kDepth = 7;
 
 // XLA's arrays are touched once, and should leave the L2 cache first. A ring is about to be read by
 // another rank. Neither is served from L1.
@@ -53,11 +51,7 @@ struct Vector {
   __device__ __forceinline__ void load(const T* from) {
     for (int w = 0; w < kWords; ++w) {
       const Word* word = reinterpret_cast<const Word*>(from) + w;
-#ifdef TUNE_NOCS
-      words[w] = __ldcg(word);
-#else
       words[w] = kMemory == Memory::kArray ? __ldcs(word) : __ldcg(word);
-#endif
     }
   }
 
@@ -65,11 +59,7 @@ struct Vector {
   __device__ __forceinline__ void store(T* to) const {
     for (int w = 0; w < kWords; ++w) {
       Word* word = reinterpret_cast<Word*>(to) + w;
-#ifdef TUNE_NOCS
-      __stcg(word, words[w]);
-#else
       kMemory == Memory::kArray ? __stcs(word, words[w]) : __stcg(word, words[w]);
-#endif
     }
   }
 

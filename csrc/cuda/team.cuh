@@ -65,11 +65,8 @@ struct Block {
   }
 };
 
-#ifndef TUNE_THREADS
-#define TUNE_THREADS 1024
-#endif
-// The block of dispatch and combine. It takes most of an SM's registers, so a channel is an SM.
-constexpr int kThreads = TUNE_THREADS;
+// The block of dispatch and combine. At 128 registers a thread it fills an SM.
+constexpr int kThreads = 512;
 using Team = Block<kThreads>;
 
 }  // namespace jax_ep::gpu

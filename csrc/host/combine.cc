@@ -24,7 +24,8 @@ void store(const Sum& sum, T* row) {
 template <class T, class Wire>
 struct Mover {
   // Sums this rank's rows of one of `owner`'s tokens. False if it has none.
-  static bool sum_rows(const CombineCall& call, const Step<Team>& step, int owner, int i, Sum& sum) {
+  static bool sum_rows(const CombineCall& call, const Step<Team>& step, int owner, int i,
+                       Sum& sum) {
     bool any = false;
     std::fill(sum.begin(), sum.end(), 0.0f);
     for_each_row(call, step, owner, i, [&](int, int64_t row, float weight) {

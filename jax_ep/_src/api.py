@@ -113,7 +113,9 @@ def combine(
         raise ArgumentError(f"wire is {wire} but rows is {rows.dtype}; pass None or jnp.float32")
     spec = MoveSpec(capacity, checks.flag("zero_tail", zero_tail), float_wire=wire != rows.dtype)
     scale = operands.weights_for(weights, plan._row_of.shape[1:])
-    row_of, gaps, flat, scale = operands.varying(group, plan._row_of, plan._gaps, leaf.flat(), scale)
+    row_of, gaps, flat, scale = operands.varying(
+        group, plan._row_of, plan._gaps, leaf.flat(), scale
+    )
     y = exchange.combine(Routing(row_of, gaps), [(flat, scale)], group=group, spec=spec)
     return leaf.restore(y)
 
@@ -175,7 +177,9 @@ def _dispatch_each(
 ) -> list[Array]:
     results = []
     for leaf, scale in zip(leaves, scales, strict=True):
-        row_of, gaps, x, scale = operands.varying(group, plan._row_of, plan._gaps, leaf.flat(), scale)
+        row_of, gaps, x, scale = operands.varying(
+            group, plan._row_of, plan._gaps, leaf.flat(), scale
+        )
         rows, _ = exchange.dispatch(Routing(row_of, gaps), x, scale, None, group=group, spec=spec)
         results.append(leaf.restore(rows))
     return results

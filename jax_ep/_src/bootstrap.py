@@ -107,7 +107,9 @@ def _connect_natively(backend: str, mesh: Mesh, settings: Settings) -> Connectio
     def locate(_: int, device: Any) -> tuple[Any, ...]:
         return dataclasses.astuple(topology.locate(backend, device))
 
-    places = [topology.Place(*place) for place in _on_every_device(mesh, timeout, locate, _Unusable)]
+    places = [
+        topology.Place(*place) for place in _on_every_device(mesh, timeout, locate, _Unusable)
+    ]
     if reason := topology.border(settings, groups, places):
         raise _Unusable(reason)
 

@@ -19,7 +19,9 @@ def all_gather(value: Any, timeout: float, purpose: str) -> list[Any]:
         return [json.loads(text)]
     client, me, number = compat.coordinator(), jax.process_index(), next(_rounds)
     if client is None:
-        raise StateError(f"{purpose} needs jax.distributed; call jax.distributed.initialize() first")
+        raise StateError(
+            f"{purpose} needs jax.distributed; call jax.distributed.initialize() first"
+        )
 
     folder, trouble = f"jax_ep/{number}", None
     try:

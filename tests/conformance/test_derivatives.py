@@ -14,7 +14,9 @@ ALL = (0, 1, 2)
 EVERY_WEIGHT = "fused, dispatch weights, combine weights"
 
 
-@pytest.mark.parametrize("style", ["no weights", "combine weights", "dispatch weights", EVERY_WEIGHT])
+@pytest.mark.parametrize(
+    "style", ["no weights", "combine weights", "dispatch weights", EVERY_WEIGHT]
+)
 def test_gradients(backend, style):
     Model(Job(backend), align=2).compare(value_and_gradients, style=style)
 
@@ -106,7 +108,9 @@ def test_a_pytree_with_an_integer_leaf_has_gradients(backend):
     x, ids = job.normal(9, 6), job.ids(9, 3, 8)
 
     def total(x, ids):
-        (tags, rows), _ = jax_ep.plan_and_dispatch((ids[:, 0], x), ids, num_experts=8, axis_name=AXIS)
+        (tags, rows), _ = jax_ep.plan_and_dispatch(
+            (ids[:, 0], x), ids, num_experts=8, axis_name=AXIS
+        )
         return (rows * tags[:, None].astype(jnp.float32)).sum()
 
     wanted = np.broadcast_to((ids[..., 0] * (ids >= 0).sum(-1))[..., None], x.shape)

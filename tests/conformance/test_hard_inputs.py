@@ -108,7 +108,9 @@ def test_more_than_two_to_the_31_elements_of_rows(backend):
     last_rows, errors = job.run(last_row_and_errors)
     assert not errors.any()
     if 0 in job.local:
-        np.testing.assert_array_equal(last_rows[0], pattern(ranks - 1, tokens - 1, np.arange(hidden)))
+        np.testing.assert_array_equal(
+            last_rows[0], pattern(ranks - 1, tokens - 1, np.arange(hidden))
+        )
 
 
 @pytest.mark.parametrize("zero_tail", [True, False])
@@ -120,7 +122,9 @@ def test_stale_nans_an_empty_expert_and_wide_padding_change_nothing(backend, zer
     def spoil(ids, x, weights, rows):
         """Leaves NaN in the rings, and in XLA's memory at the sizes that the model takes."""
         plan = jax_ep.plan(ids, axis_name=AXIS, **model.options)
-        return jax.vjp(lambda *xs: jax_ep.combine(xs[0], plan, xs[1]), rows, weights)[1](x), rows * 2
+        return jax.vjp(lambda *xs: jax_ep.combine(xs[0], plan, xs[1]), rows, weights)[1](
+            x
+        ), rows * 2
 
     rows = job.normal(model.plan.capacity, model.shapes[0][1])
     nans = [np.full_like(array, np.nan) for array in (*model.inputs[:2], rows)]
@@ -171,7 +175,10 @@ def test_calls_with_no_dependence_are_never_crossed(backend):
 def test_a_replayed_program_with_an_odd_number_of_calls(backend):
     """Three calls. On the GPU they run both in a CUDA graph and without one."""
     job = Job(backend)
-    variants = {"graph": {"xla_gpu_graph_min_graph_size": 1}, "": {"xla_gpu_enable_command_buffer": ""}}
+    variants = {
+        "graph": {"xla_gpu_graph_min_graph_size": 1},
+        "": {"xla_gpu_enable_command_buffer": ""},
+    }
     batches = [round_trip_inputs(job) for _ in range(3)] * 9
     results = []
     for variant, options in variants.items() if backend == "cuda" else [("", None)]:

@@ -17,7 +17,9 @@ from tests.model import Model, value_and_gradients
 
 def test_vmap_over_tokens_and_routing_with_gradients(backend):
     job = Job(backend, max_tokens=12)
-    x, ids, weights = (np.stack(xs, 2) for xs in zip(*map(round_trip_inputs, [job] * 3), strict=True))
+    x, ids, weights = (
+        np.stack(xs, 2) for xs in zip(*map(round_trip_inputs, [job] * 3), strict=True)
+    )
 
     def both_ways(layer, x, ids, weights):
         y, pull = jax.vjp(lambda x, weights: layer(x, ids, weights), x, weights)

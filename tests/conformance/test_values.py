@@ -62,7 +62,9 @@ def test_weights_multiply_the_float_leaves_only(backend, fused):
 
     def send(x, ids, weights):
         if fused:
-            return jax_ep.plan_and_dispatch(x, ids, num_experts=16, axis_name=AXIS, weights=weights)[0]
+            return jax_ep.plan_and_dispatch(
+                x, ids, num_experts=16, axis_name=AXIS, weights=weights
+            )[0]
         return jax_ep.dispatch(x, plan_of(ids), weights)
 
     plan = oracle.plan(ids, 16)

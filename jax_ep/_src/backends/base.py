@@ -56,7 +56,9 @@ class Backend(Protocol):
         `dots[t, k]` is the dot product of `x[t]` and the row of `probe` that `(t, k)` goes to.
         """
 
-    def combine(self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec) -> Array:
+    def combine(
+        self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec
+    ) -> Array:
         """`[T, H]`."""
 
     def plan_and_dispatch(

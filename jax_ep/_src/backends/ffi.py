@@ -21,7 +21,9 @@ class FfiBackend:
         self.token = token
 
     def plan(self, ids: Array, spec: PlanSpec) -> Sequence[Array]:
-        results = self._call("plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec))
+        results = self._call(
+            "plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec)
+        )
         return results[:_PLAN_ARRAYS]
 
     def dispatch(
@@ -34,7 +36,9 @@ class FfiBackend:
         attributes = vars(spec) | {"weighted": weighted, "probed": probed}
         return self._call("dispatch", [*routing, x, weights, probe], types, attributes)
 
-    def combine(self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec) -> Array:
+    def combine(
+        self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec
+    ) -> Array:
         types = [_rows_type(rows, routing.row_of.shape[1])]
         attributes = vars(spec) | {"weighted": weights is not None}
         return self._call("combine", [*routing, rows, weights], types, attributes)[0]

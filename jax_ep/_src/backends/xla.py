@@ -60,7 +60,9 @@ class XlaBackend:
             results.append(self._return(_take(dots, row_of).reshape(routing.row_of.shape)))
         return results or [rows]
 
-    def combine(self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec) -> Array:
+    def combine(
+        self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec
+    ) -> Array:
         ranks, tokens, top_k = routing.row_of.shape
         row_of = routing.row_of.reshape(ranks * tokens, top_k)
         scale = jnp.ones(row_of.shape, jnp.float32) if weights is None else self._gather(weights)

@@ -49,7 +49,9 @@ def _plan(work: Workload, ids: Array) -> jax_ep.Plan:
     return jax_ep.plan(ids, num_experts=work.experts, axis_name=AXIS, capacity=work.capacity)
 
 
-def our_layer(work: Workload, x: Array, ids: Array, weights: Array, zero_tail: bool = False) -> Array:
+def our_layer(
+    work: Workload, x: Array, ids: Array, weights: Array, zero_tail: bool = False
+) -> Array:
     plan = _plan(work, ids)
     rows = jax_ep.dispatch(x, plan, zero_tail=zero_tail)
     return jax_ep.combine(rows, plan, weights, zero_tail=zero_tail)
@@ -141,7 +143,9 @@ def copy_case(work: Workload) -> Case:
             words = lax.optimization_barrier(words + 1)
         return words
 
-    return Case("copy", run, lambda data, words: (words != prepare(data) + CHAIN).mean(), 0, 1, prepare)
+    return Case(
+        "copy", run, lambda data, words: (words != prepare(data) + CHAIN).mean(), 0, 1, prepare
+    )
 
 
 def cases(work: Workload) -> list[Case]:

@@ -36,7 +36,9 @@ class Options:
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> "Options":
         if args.top_k > args.experts:
-            raise ArgumentError(f"--top-k is {args.top_k} but there are only {args.experts} experts")
+            raise ArgumentError(
+                f"--top-k is {args.top_k} but there are only {args.experts} experts"
+            )
         return cls(**{field.name: getattr(args, field.name) for field in dataclasses.fields(cls)})
 
     def to_json(self) -> str:

@@ -28,7 +28,9 @@ def count() -> int:
 
 
 def jax_has_cuda() -> bool:
-    return any("cuda" in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins"))
+    return any(
+        "cuda" in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")
+    )
 
 
 class Mps:

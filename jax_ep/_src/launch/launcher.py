@@ -32,7 +32,9 @@ def _say(text: str) -> None:
 def _usable_gpus(platform: str) -> int:
     found = 0 if platform == "cpu" else gpus.count()
     if platform == "gpu" and not found:
-        raise StateError("--platform gpu needs an NVIDIA GPU, and there is none; pass --platform cpu")
+        raise StateError(
+            "--platform gpu needs an NVIDIA GPU, and there is none; pass --platform cpu"
+        )
     if found and not gpus.jax_has_cuda():
         lack = "JAX has no CUDA plugin; install jax[cuda12] or jax[cuda13] to use the GPU"
         if platform == "gpu":

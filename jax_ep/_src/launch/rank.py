@@ -5,6 +5,7 @@ fails, and stays alive: were process 0 to exit, JAX would abort the others in mi
 sends `stop` before it kills, and the rank answers `stopped` once none of our kernels is waiting.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -41,6 +42,18 @@ def _obey(link: socket.socket) -> None:
         os._exit(1)
 
 
+def _leave_quietly() -> None:
+    """Runs just before JAX's own exit handler.
+
+    That one gives the other ranks only five minutes to finish, and then logs a warning of several
+    lines for each connection that it closes. The launcher still reports a rank that fails in it.
+    """
+    if (client := compat.coordinator()) is not None:
+        client.wait_at_barrier("jax_ep/exit", 2**31 - 1)
+        _flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def _join(job: dict[str, Any]) -> None:
     if job["gpu"] is None:
         compat.bind_cpu_collectives_to_loopback()
@@ -52,6 +65,7 @@ def _join(job: dict[str, Any]) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=job["coordinator"],
     )
+    atexit.register(_leave_quietly)
     # A script written for a cluster makes this call itself, and JAX refuses a second.
     jax.distributed.initialize = lambda *args, **kwargs: None
 

@@ -51,7 +51,9 @@ def define(
         return compat.lower_with_token(run, ctx, operands)
 
     primitive.def_effectful_abstract_eval(abstract_eval)
-    primitive.def_impl(lambda *xs, **params: jax.jit(functools.partial(primitive.bind, **params))(*xs))
+    primitive.def_impl(
+        lambda *xs, **params: jax.jit(functools.partial(primitive.bind, **params))(*xs)
+    )
     mlir.register_lowering(primitive, lower)
     batching.primitive_batchers[primitive] = functools.partial(map_over_batch, primitive)
     return primitive

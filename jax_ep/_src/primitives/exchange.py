@@ -67,7 +67,14 @@ def _terms(operands: Sequence[Any], weighted: bool) -> list[Term]:
 
 
 def _dispatch_types(
-    row_of: Any, _: Any, x: Any, *extras: Any, spec: MoveSpec, weighted: bool, probed: bool, **__: Any
+    row_of: Any,
+    _: Any,
+    x: Any,
+    *extras: Any,
+    spec: MoveSpec,
+    weighted: bool,
+    probed: bool,
+    **__: Any,
 ) -> list[ArrayType]:
     rows: list[ArrayType] = [((spec.capacity, x.shape[1]), x.dtype)]
     dots: list[ArrayType] = [(row_of.shape[1:], jnp.float32)]
@@ -144,14 +151,21 @@ def _combine_jvp(
     [y] = combine_p.bind(*primals, weighted=weighted, **params)
     dterms = _terms([nonzero(tangent) for tangent in tangents[2:]], weighted)
     terms = []
-    for (rows, weights), (drows, dweights) in zip(_terms(primals[2:], weighted), dterms, strict=True):
+    for (rows, weights), (drows, dweights) in zip(
+        _terms(primals[2:], weighted), dterms, strict=True
+    ):
         terms += [(drows, weights)] * (drows is not None)
         terms += [(rows, dweights)] * (dweights is not None)
     return [y], [or_zero(combine(Routing(*primals[:2]), terms, **params) if terms else None, y)]
 
 
 def _combine_transpose(
-    cotangents: Sequence[Any], row_of: Array, gaps: Array, *operands: Any, weighted: bool, **params: Any
+    cotangents: Sequence[Any],
+    row_of: Array,
+    gaps: Array,
+    *operands: Any,
+    weighted: bool,
+    **params: Any,
 ) -> list[Any]:
     ct_y, routing = nonzero(cotangents[0]), Routing(row_of, gaps)
     results: list[Any] = [None] * len(operands)
@@ -165,7 +179,9 @@ def _combine_transpose(
     for i, j in itertools.zip_longest(of_rows, of_weights):
         weights = None if i is None else operands[i + 1]
         probe = None if j is None else operands[j - 1]
-        for place, ct in zip((i, j), dispatch(routing, ct_y, weights, probe, **params), strict=True):
+        for place, ct in zip(
+            (i, j), dispatch(routing, ct_y, weights, probe, **params), strict=True
+        ):
             if place is not None:
                 results[place] = ct
     return [None, None, *results]

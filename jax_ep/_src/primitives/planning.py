@@ -19,7 +19,14 @@ def plan(ids: Array, group: Group, spec: PlanSpec) -> Sequence[Array]:
     row_of, gaps, sizes, counts, row_expert, *totals = (
         jnp.zeros_like(ids, shape=shape) for shape in spec.shapes(group.ranks, *ids.shape)
     )
-    return [row_of, gaps.at[-1, 1].set(spec.capacity), sizes, counts, row_expert + sizes.size, *totals]
+    return [
+        row_of,
+        gaps.at[-1, 1].set(spec.capacity),
+        sizes,
+        counts,
+        row_expert + sizes.size,
+        *totals,
+    ]
 
 
 def plan_and_dispatch(
@@ -46,7 +53,9 @@ def _plan_lowering(backend: Backend, ids: Array, *, spec: PlanSpec) -> Sequence[
 plan_p = define("plan", _plan_types, _plan_lowering)
 
 
-def _both_types(ids: Any, x: Any, *_: Any, group: Group, plan: PlanSpec, **__: Any) -> list[ArrayType]:
+def _both_types(
+    ids: Any, x: Any, *_: Any, group: Group, plan: PlanSpec, **__: Any
+) -> list[ArrayType]:
     return [*_plan_types(ids, group=group, spec=plan), ((plan.capacity, x.shape[1]), x.dtype)]
 
 
@@ -74,10 +83,17 @@ def _both_jvp(
 
 
 def _both_batched(
-    operands: Sequence[Array], axes: Sequence[int | None], *, group: Group, plan: PlanSpec, move: MoveSpec
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    group: Group,
+    plan: PlanSpec,
+    move: MoveSpec,
 ) -> Batched:
     if axes[0] is not None:
-        return map_over_batch(plan_and_dispatch_p, operands, axes, group=group, plan=plan, move=move)
+        return map_over_batch(
+            plan_and_dispatch_p, operands, axes, group=group, plan=plan, move=move
+        )
     # The same ids make one plan for the whole batch.
     arrays = plan_p.bind(operands[0], group=group, spec=plan)
     rows, rows_axes = map_over_batch(
