@@ -27,8 +27,14 @@ inline uint64_t make_fingerprint(Operation operation, int tokens,
   }
   return static_cast<uint64_t>(operation) << 60 | static_cast<uint64_t>(tokens) << 36 | hash >> 28;
 }
+// What a rank signals in place of its call when the program's mesh is not the one of `init`.
+constexpr uint64_t kWrongMeshFingerprint = 0;
+
 inline Operation operation_of(uint64_t fingerprint) { return Operation{fingerprint >> 60}; }
 inline int tokens_of(uint64_t fingerprint) { return (fingerprint >> 36) & 0xffffff; }
+
+// All ones is NaN in most float types, so the output of a failed call cannot pass for right.
+constexpr uint8_t kPoison = 0xff;
 
 // The part of a plan that moves rows. Planning writes it. It then passes through the user's
 // program, so dispatch and combine check every index that they take from it.
@@ -47,6 +53,7 @@ struct PlanCall {
   uint64_t fingerprint;
   Routing routing;
   int experts, align;
+  bool fused;               // With a dispatch, which signals for the call and finishes it.
   const int32_t* ids;       // [T, K]
   const int32_t* position;  // [1]: where the running program has this device in its mesh.
   int32_t* group_sizes;     // [L]
@@ -71,6 +78,7 @@ struct DispatchCall {
   Element element;  // kByte exactly if the call is neither weighted nor probed.
   int64_t width;    // In elements.
   bool weighted, probed, zero_tail;
+  uint8_t poison;          // The byte that fills the rows if the call fails.
   const std::byte* x;      // [T, width]
   const float* weights;    // [T, K], if weighted.
   const std::byte* probe;  // [C, width], if probed.

@@ -21,13 +21,13 @@ class Channel {
         parity_(static_cast<int>(progress().calls % 2)),
         base_(progress().steps) {}
 
-  // False if the call must not touch the buffers.
-  JAX_EP_WORKER bool enter() {
+  // False if the call must not touch the buffers. `planning`: this launch is part of a plan.
+  JAX_EP_WORKER bool enter(bool planning) {
     bool ok = true;
     if (Team::thread() == 0) {
       const bool overlaps = Team::swap_if(&progress().busy, 0, 1) != 0;
       if (!control().open) fail(FaultKind::kClosed);
-      if (overlaps) fail(FaultKind::kOverlap);
+      if (overlaps || (!planning && control().planning)) fail(FaultKind::kOverlap);
       ok = !has_failed();
     }
     return Team::all(ok);

@@ -35,6 +35,7 @@ struct alignas(32) Progress {
 struct Control {
   Fault fault;
   uint32_t open;
+  uint32_t planning;  // A plan takes several launches, and no other call may come between them.
   int32_t rank;
   int32_t position;  // Of the device in the flattened mesh.
   uint64_t timeout_ns;

@@ -127,9 +127,9 @@ void Endpoint::disconnect() {
   }
 }
 
-void Endpoint::release() {
+void Endpoint::release(bool free) {
   const std::unique_lock lock(mutex_);
-  if (buffer_.data) backend::release(device_, buffer_);
+  if (free && buffer_.data) backend::release(device_, buffer_);
   buffer_ = {};
 }
 

@@ -28,8 +28,8 @@ class Endpoint {
                double timeout_seconds);
   // Waits for the calls under way and unmaps the peers.
   void disconnect();
-  // Frees the buffer. The peers must have disconnected.
-  void release();
+  // Gives up the buffer. It may be freed only once the peers have disconnected.
+  void release(bool free);
 
   // Waits for the calls under way, and says what has gone wrong, if anything.
   std::string fault();

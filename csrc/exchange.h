@@ -8,9 +8,6 @@
 
 namespace jax_ep {
 
-// All ones is NaN in the float types, so that the output of a failed call cannot pass for right.
-constexpr uint8_t kPoison = 0xff;
-
 // What a Mover is given for one step.
 template <class Team>
 struct Step {
@@ -106,13 +103,15 @@ JAX_EP_WORKER void run_dispatch(const Group& group, int index, const DispatchCal
   const Routing& routing = call.routing;
   const Share share(group.layout, index, routing.tokens);
   Channel<Team> channel(group, index, call.fingerprint);
-  const bool ok = channel.enter() && run_dispatch_steps<Team, Mover>(channel, share, call, part);
+  const bool ok = channel.enter(part != Part::kWhole) &&
+                  run_dispatch_steps<Team, Mover>(channel, share, call, part);
   if (part == Part::kAhead) return;
+  if (part == Part::kRest && index == 0 && Team::thread() == 0) group.control->planning = 0;
   if (ok) {
     if (call.has_rows()) zero_gaps<Team>(call, share);
     return;
   }
-  if (call.has_rows()) Team::fill(call.rows, routing.capacity * call.row_bytes(), kPoison);
+  if (call.has_rows()) Team::fill(call.rows, routing.capacity * call.row_bytes(), call.poison);
   if (call.probed) Team::fill(call.dots, sizeof(float) * routing.tokens * routing.top_k, kPoison);
 }
 
@@ -145,7 +144,7 @@ JAX_EP_WORKER void run_combine(const Group& group, int index, const CombineCall&
   const Share share(group.layout, index, call.routing.tokens);
   if (share.size == 0) return;
   Channel<Team> channel(group, index, call.fingerprint);
-  if (channel.enter() && run_combine_steps<Team, Mover>(channel, share, call)) return;
+  if (channel.enter(false) && run_combine_steps<Team, Mover>(channel, share, call)) return;
   Team::fill(call.y, call.routing.tokens * call.width * size_of(call.element), kPoison);
 }
 

@@ -42,6 +42,10 @@ std::string fault_text(const Control& control) {
       return self + " waited " + seconds_text(control.timeout_ns) + " for " + peer + " in " + call +
              "; see whether that rank has failed or skipped the call, or raise init's timeout";
     case FaultKind::kMismatch: {
+      if (fault.theirs == kWrongMeshFingerprint) {
+        return "shard_map has " + peer +
+               " in another place than init() had; give both the same mesh";
+      }
       const std::string theirs = call_text(fault.theirs);
       return self + " is in " + call + " but " + peer + " is in " + theirs +
              (theirs == call ? " with another width, dtype, capacity or option" : "") +

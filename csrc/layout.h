@@ -11,6 +11,8 @@ constexpr int kMaxExperts = 8192;
 constexpr int kMaxTopK = 256;
 constexpr int kMaxTokens = 1 << 22;
 constexpr int kMaxChannels = 256;
+// Of (experts + ranks) * pieces, so that planning can index its counts in 32 bits.
+constexpr int kMaxCounts = 1 << 30;
 
 // Slots in a channel's ring. `pipeline` in channel.h shows why four are enough.
 constexpr int kSlots = 4;

@@ -23,6 +23,23 @@ JAX_EP_WORKER uint32_t make_route(int row, int place, int experts) {
   return row < 0 || row == experts ? kNoRoute : row * kPiece + place;
 }
 
+// One team runs this as part of phase 1, before anything of the call is signalled.
+template <class Team>
+JAX_EP_WORKER void begin_plan(const Group& group, const PlanCall& call) {
+  Control& control = *group.control;
+  Channel<Team> channel(group, 0, call.fingerprint);
+  if (!channel.enter(true)) return;
+  if (*call.position != control.position) {
+    // The peers may be in their right places, and need not wait for the deadline to learn of it.
+    Channel<Team>(group, 0, kWrongMeshFingerprint).signal(0);
+    if (Team::thread() == 0) channel.fail(FaultKind::kWrongMesh, -1, *call.position);
+  }
+  if (Team::thread() == 0 && Team::swap_if(&control.planning, 0, 1) != 0) {
+    channel.fail(FaultKind::kOverlap);
+  }
+  channel.leave(0);
+}
+
 // Where phase 1 writes. Both are null if the buffers are not to be touched.
 struct PlanArea {
   uint32_t* routes = nullptr;
@@ -169,25 +186,23 @@ JAX_EP_WORKER void size_groups(const PlanCall& call, const PlanScratch& scratch)
   }
 }
 
-// Phase 2. With `signalled`, a dispatch has signalled for this call and will finish it. A fault
-// gives the empty plan.
+// Phase 2. A fault gives the empty plan, with totals of -1.
 template <class Team>
-JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call, bool signalled) {
+JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
   Channel<Team> channel(group, 0, call.fingerprint);
-  if (Team::thread() == 0 && group.control->open && *call.position != group.control->position) {
-    channel.fail(FaultKind::kWrongMesh, -1, *call.position);
-  }
   // Phase 1 ended before this began, so the signal's release covers what it wrote.
-  const bool ok = channel.enter() && (signalled ? channel.wait(0) : channel.meet(0));
-  if (ok) channel.leave(signalled ? 0 : 1);
+  const bool ok = channel.enter(true) && (call.fused ? channel.wait(0) : channel.meet(0));
+  if (ok) channel.leave(call.fused ? 0 : 1);
   const PlanScratch scratch(group.layout, call);
   gather_counts(channel, call, scratch, ok);
   size_groups<Team>(call, scratch);
+  if (!ok && Team::thread() == 0) *call.rows_needed = *call.num_dropped = *call.num_invalid = -1;
 }
 
 // Phase 3, for thread `thread` of `threads`. Phase 2 ended before this began, so its acquires cover
 // the routes.
 JAX_EP_WORKER void assign_rows(const Group& group, const PlanCall& call, int thread, int threads) {
+  if (thread == 0 && !call.fused) group.control->planning = 0;
   constexpr int kRun = 8;
   const Routing& routing = call.routing;
   const PlanScratch scratch(group.layout, call);

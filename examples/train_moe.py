@@ -3,9 +3,9 @@
     python examples/train_moe.py                   # one process: all its GPUs, or 8 CPU devices
     jax-ep launch -n 8 examples/train_moe.py       # one process a rank
 
-The model predicts the next byte of a text: by default Python's language reference, which comes with
-Python. Each layer is causal attention and then experts, chosen by a learned router. `sparse_experts`
-is all that uses jax-ep.
+The model predicts the next byte of a text: by default Python's language reference, which comes
+with Python. Each layer is causal attention and then experts, chosen by a learned router.
+`sparse_experts` is all that uses jax-ep.
 """
 
 import argparse
@@ -33,7 +33,7 @@ EXPERTS, TOP_K, EXPERT_HIDDEN = 8, 2, 64
 BALANCE_WEIGHT = 0.01
 # The batch is split over both axes. The experts are split over "expert" and copied over "data".
 AXES = ("data", "expert")
-# How far `--compare` lets the two losses drift apart. They start equal, and rounding then moves them.
+# How far `--compare` lets the two losses drift apart. They start equal, up to rounding.
 TOLERANCE = 0.02
 
 Params = dict[str, Any]

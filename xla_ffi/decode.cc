@@ -93,6 +93,8 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   require(experts >= 1 && experts <= kMaxExperts, "expert count");
   require(groups == ceil_div<int64_t>(experts, layout.ranks), "expert count");
   require(align >= 1 && align <= std::numeric_limits<int32_t>::max(), "align");
+  const int64_t pieces = count_pieces(routing.tokens, routing.top_k);
+  require((experts + layout.ranks) * pieces <= kMaxCounts, "number of experts and choices");
   call.experts = static_cast<int>(experts);
   call.align = static_cast<int>(align);
 
@@ -130,6 +132,10 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {
   call.element = plain ? Element::kByte : float_element(type);
   call.width = plain ? width * xla::ffi::ByteWidth(type) : width;
   require(call.width > 0, "x");
+
+  const bool is_fnuz = type == DataType::F8E4M3FNUZ || type == DataType::F8E5M2FNUZ ||
+                       type == DataType::F8E4M3B11FNUZ;
+  call.poison = is_fnuz ? 0x80 : kPoison;
 
   const auto rows = [&](const AnyBuffer& buffer, const char* name) {
     return data<std::byte>(buffer, type, {routing.capacity, width}, name);

@@ -27,6 +27,7 @@ Launch decode(Target target, Frame& frame, const Layout& layout) {
     return [=](const Group& group, auto stream) { backend::plan(group, plan, stream); };
   }
   DispatchCall dispatch = decode_dispatch(frame, plan.routing);
+  plan.fused = true;
   plan.fingerprint = dispatch.fingerprint = make_fingerprint(
       Operation::kPlanAndDispatch, plan.routing.tokens,
       {static_cast<int64_t>(plan.fingerprint), static_cast<int64_t>(dispatch.fingerprint)});

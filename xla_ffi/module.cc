@@ -28,6 +28,8 @@ void bind(nb::module_& module) {
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_TOP_K") = kMaxTopK;
   module.attr("MAX_TOKENS") = kMaxTokens;
+  module.attr("MAX_COUNTS") = kMaxCounts;
+  module.attr("PIECE") = kPiece;
   module.attr("MAX_CHANNELS") = kMaxChannels;
 
   module.def("handlers", [] {

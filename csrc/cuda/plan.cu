@@ -27,6 +27,7 @@ __device__ __forceinline__ int take_place(int* counts, int row, int choices) {
 __global__ void __launch_bounds__(kPiece)
     jax_ep_plan_number(const __grid_constant__ Group group, const __grid_constant__ PlanCall call) {
   __shared__ int counts[kMaxExperts + 1];
+  if (blockIdx.x == 0) begin_plan<Block<kPiece>>(group, call);
   const PlanArea area(group);
   if (!Block<kPiece>::all(area.routes != nullptr)) return;
   const int choices = call.routing.tokens * call.routing.top_k;
@@ -46,9 +47,9 @@ __global__ void __launch_bounds__(kPiece)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    jax_ep_plan_lay_out(const __grid_constant__ Group group, const __grid_constant__ PlanCall call,
-                        bool signalled) {
-  lay_out_rows<Team>(group, call, signalled);
+    jax_ep_plan_lay_out(const __grid_constant__ Group group,
+                        const __grid_constant__ PlanCall call) {
+  lay_out_rows<Team>(group, call);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -61,8 +62,8 @@ void number_choices(const Group& group, const PlanCall& call, backend::Stream st
   launch(jax_ep_plan_number, lesser(pieces, group.layout.channels), kPiece, stream, group, call);
 }
 
-void finish_plan(const Group& group, const PlanCall& call, bool signalled, backend::Stream stream) {
-  launch(jax_ep_plan_lay_out, 1, kThreads, stream, group, call, signalled);
+void finish_plan(const Group& group, const PlanCall& call, backend::Stream stream) {
+  launch(jax_ep_plan_lay_out, 1, kThreads, stream, group, call);
   launch(jax_ep_plan_assign, group.layout.channels, kThreads, stream, group, call);
 }
 
@@ -80,14 +81,14 @@ namespace jax_ep::backend {
 
 void plan(const Group& group, const PlanCall& call, Stream stream) {
   gpu::number_choices(group, call, stream);
-  gpu::finish_plan(group, call, false, stream);
+  gpu::finish_plan(group, call, stream);
 }
 
 void plan_and_dispatch(const Group& group, const PlanCall& plan, const DispatchCall& dispatch,
                        Stream stream) {
   gpu::number_choices(group, plan, stream);
   gpu::dispatch_part(group, dispatch, Part::kAhead, stream);
-  gpu::finish_plan(group, plan, true, stream);
+  gpu::finish_plan(group, plan, stream);
   gpu::dispatch_part(group, dispatch, Part::kRest, stream);
 }
 

@@ -9,6 +9,7 @@ namespace jax_ep::backend {
 namespace {
 
 void number_choices(const Group& group, const PlanCall& call) {
+  begin_plan<host::Team>(group, call);
   const PlanArea area(group);
   if (!area.routes) return;
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
@@ -20,8 +21,8 @@ void number_choices(const Group& group, const PlanCall& call) {
   }
 }
 
-void finish_plan(const Group& group, const PlanCall& call, bool signalled) {
-  lay_out_rows<host::Team>(group, call, signalled);
+void finish_plan(const Group& group, const PlanCall& call) {
+  lay_out_rows<host::Team>(group, call);
   assign_rows(group, call, 0, 1);
 }
 
@@ -29,14 +30,14 @@ void finish_plan(const Group& group, const PlanCall& call, bool signalled) {
 
 void plan(const Group& group, const PlanCall& call, Stream) {
   number_choices(group, call);
-  finish_plan(group, call, false);
+  finish_plan(group, call);
 }
 
 void plan_and_dispatch(const Group& group, const PlanCall& plan, const DispatchCall& dispatch,
                        Stream) {
   number_choices(group, plan);
   host::dispatch_part(group, dispatch, Part::kAhead);
-  finish_plan(group, plan, true);
+  finish_plan(group, plan);
   host::dispatch_part(group, dispatch, Part::kRest);
 }
 

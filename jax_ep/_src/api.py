@@ -150,8 +150,9 @@ def plan_and_dispatch(
     return jax.tree.unflatten(structure, rows), made
 
 
-def _as_plan(arrays: Any, group: Group) -> Plan:
-    return Plan(*[*arrays, group.axes])
+def _as_plan(arrays: Sequence[Array], group: Group) -> Plan:
+    fields: list[Any] = [*arrays, group.axes]
+    return Plan(*fields)
 
 
 def _dispatch_spec(capacity: int, zero_tail: Any, wire: Any, quantize: Any) -> MoveSpec:

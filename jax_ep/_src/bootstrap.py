@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from jax.sharding import Mesh
@@ -54,15 +54,23 @@ def connect(mesh: Mesh, settings: Settings) -> Connection:
     return Connection(settings, settings.group("xla"))
 
 
-def disconnect(endpoints: Iterable[Any], timeout: float) -> None:
+def disconnect(endpoints: Collection[Any], timeout: float) -> None:
     """Frees the buffers, once no process has them mapped."""
+    troubles = []
     for endpoint in endpoints:
-        endpoint.disconnect()
+        try:
+            endpoint.disconnect()
+        except RuntimeError as error:
+            troubles.append(str(error))
+    unmapped = False
     try:
-        rendezvous.all_gather(None, timeout, "finalize()")
+        unmapped = all(rendezvous.all_gather(not troubles, timeout, "finalize()"))
     finally:
+        # Freeing memory that a peer has mapped is undefined in CUDA, so then it stays until exit.
         for endpoint in endpoints:
-            endpoint.release()
+            endpoint.release(unmapped)
+    if troubles:
+        raise StateError(f"finalize() could not free the buffers: {troubles[0]}")
 
 
 def _agree(settings: Settings) -> None:

@@ -32,8 +32,8 @@ def _parser() -> argparse.ArgumentParser:
         "launch",
         allow_abbrev=False,
         help="run a script as several ranks on this machine",
-        description="Runs a script as several processes under jax.distributed. Ranks that outnumber "
-        "the GPUs share them, under a private MPS daemon.",
+        description="Runs a script as several processes under jax.distributed. Ranks that "
+        "outnumber the GPUs share them, under a private MPS daemon.",
     )
     _add_job_options(launch)
     launch.add_argument("-m", dest="module", action="store_true", help="the script is a module")

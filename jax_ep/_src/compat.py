@@ -24,7 +24,7 @@ class _Order(core.InternalMutableArrayEffect):
     devices: int
 
 
-# Without an unordered effect as well, a function from `.lower().compile()` fails on its second call.
+# Without an unordered effect as well, a function from `.lower().compile()` fails when run again.
 @dataclasses.dataclass(frozen=True)
 class _Unordered(core.InternalMutableArrayEffect):
     pass
@@ -62,7 +62,7 @@ def drain_ordered_calls() -> None:
 def lower_with_token(
     function: Callable[..., tuple[Any, Sequence[jax.Array]]], ctx: Any, operands: Sequence[Any]
 ) -> Sequence[Any]:
-    """Lowers `function(token, *arrays) -> (token, arrays)`. With no ordered effect, token is None."""
+    """Lowers `function(token, *arrays) -> (token, arrays)`. With no effect, token is None."""
     order = next((effect for effect in ctx.tokens_in.effects() if isinstance(effect, _Order)), None)
     # The primitive's types are settled, and FFI results would not carry their varying axes.
     with config._check_vma(False):

@@ -33,7 +33,8 @@ def ids_and_spec(
     expert_ids: Any, group: Group, num_experts: Any, capacity: Any, align: Any
 ) -> tuple[Array, PlanSpec]:
     """The ids as int32, and the sizes of their plan."""
-    experts = checks.integer("num_experts", num_experts, 1, native.limits().MAX_EXPERTS)
+    limits = native.limits()
+    experts = checks.integer("num_experts", num_experts, 1, limits.MAX_EXPERTS)
     align = checks.integer("align", align, 1)
     ids = checks.array("expert_ids", expert_ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -43,6 +44,13 @@ def ids_and_spec(
             f"expert_ids has shape {ids.shape}; reshape it to [tokens, choices], with choices >= 1"
         )
     _require_room("expert_ids", group, *ids.shape)
+
+    most = limits.MAX_COUNTS // (experts + group.ranks) * limits.PIECE
+    if ids.size > most:
+        raise ArgumentError(
+            f"expert_ids has {ids.size} choices, but with num_experts={experts} the limit is "
+            f"{most}; split the tokens over several calls"
+        )
 
     most = group.ranks * ids.size + -(-experts // group.ranks) * (align - 1)
     most = -(-most // align) * align
@@ -136,7 +144,7 @@ def leaves_of(name: str, tree: Any, rows: int, source: str) -> tuple[list[Leaf],
                 f"pass an array of shape [{rows}, ...]"
             )
         dtype = leaf.flat().dtype
-        if dtype == jax.dtypes.float0 or (dtype != bool and jax.dtypes.itemsize_bits(dtype) < 8):
+        if dtype == jax.dtypes.float0 or jax.dtypes.itemsize_bits(dtype) < 8:
             raise ArgumentTypeError(f"{label} has dtype {dtype}; cast it to one of a byte or more")
         leaves.append(leaf)
     return leaves, structure

@@ -93,6 +93,7 @@ def init(
 
 
 def _add(mesh: Mesh, settings: Settings) -> None:
+    compat.drain_ordered_calls()
     twins = _find(settings.mesh_shape, settings.axis_name)
     if twins:
         _require_fit(settings, twins[0])
@@ -243,5 +244,5 @@ def stop_waiting() -> None:
 
 
 def _at_exit() -> None:
-    # Waits for this rank's calls, which may still be reading the memory of a peer that wants to exit.
+    # Waits for this rank's calls, which may be reading the memory of a peer that wants to exit.
     _log_unreported_faults()

@@ -1,4 +1,4 @@
-"""What the machines allow: whether a native backend can serve a mesh, and with how many channels."""
+"""What the machines allow: whether a native backend can serve a mesh, and on how many channels."""
 
 import collections
 import dataclasses

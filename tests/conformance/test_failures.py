@@ -1,6 +1,7 @@
 """A call that cannot succeed ends, gives NaN, and says why."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -70,13 +71,45 @@ def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):
         jax_ep.check()
 
 
-def test_a_mesh_in_another_order_than_inits_is_caught(native_backend, several_ranks):
+@pytest.mark.parametrize("fused", [False, True])
+def test_two_devices_in_each_others_places_fail_every_rank(native_backend, several_ranks, fused):
     job = Job(native_backend)
-    job.mesh = Mesh(np.roll(job.mesh.devices, 1), (AXIS,))
-    job.local = [(place + 1) % job.size for place in job.local]
-    assert np.isnan(run_unchecked(job, round_trip, *round_trip_inputs(job))).all()
+    order = [1, 0, *range(2, job.size)]
+    job.mesh = Mesh(job.mesh.devices[order], (AXIS,))
+    job.local = [order[place] for place in job.local]
+
+    def send(x, ids, _):
+        if fused:
+            return jax_ep.plan_and_dispatch(x, ids, num_experts=8, axis_name=AXIS)
+        plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
+        return jax_ep.dispatch(x, plan), plan
+
+    x, *routing = round_trip_inputs(job)
+    rows, plan = run_unchecked(job, send, x.astype(jnp.float8_e4m3fnuz), *routing)
+    assert np.isnan(rows.astype(np.float32)).all()
+    assert (plan.num_dropped == -1).all()
     with pytest.raises(jax_ep.Error, match="give both the same mesh"):
         jax_ep.check()
+
+
+def test_calls_from_two_threads_are_right_or_are_reported(native_backend):
+    job = Job(native_backend, ranks=1, max_tokens=2000)
+    cases = [round_trip_inputs(job, tokens=2000) for _ in range(2)]
+    function = job.jit(round_trip)
+
+    def repeat(case):
+        inputs = job.put(case)
+        return [job.get(function(*inputs)) for _ in range(100)]
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(repeat, cases))
+    for case, runs in zip(cases, results, strict=True):
+        wanted = dense_round_trip(*case)
+        for y in runs:
+            job.assert_close(np.where(np.isnan(y), wanted, y), wanted)
+    if np.isnan(results).any():
+        with pytest.raises(jax_ep.Error, match="from one thread"):
+            jax_ep.check()
 
 
 def test_a_corrupted_plan_causes_no_stray_access(native_backend):

@@ -136,7 +136,7 @@ def copy_case(work: Workload) -> Case:
     """Reads and writes the floor's bytes in all."""
 
     def prepare(data: Data) -> Array:
-        return jnp.resize(lax.bitcast_convert_type(data.x, jnp.uint16), work.floor_bytes // 4)
+        return jnp.resize(lax.bitcast_convert_type(data.x, jnp.uint16), (work.floor_bytes // 4,))
 
     def run(_: Data, words: Array) -> Array:
         for _link in range(CHAIN):

@@ -59,9 +59,7 @@ def main(options: Options) -> None:
     layer = timing.on_ranks(mesh, functools.partial(cases.our_layer, work))
     cost = timing.host_cost(lambda: layer(data.x, data.ids[0], data.weights[0]))
     rate = work.ranks * work.floor_bytes / floor
-    _show(
-        f"\nThe floor is a copy of the inputs' and outputs' bytes, at {rate / 1e9:,.0f} GB/s in all."
-    )
+    _show(f"\nThe floor is a copy of the bytes in and out, at {rate / 1e9:,.0f} GB/s in all.")
     _show(f"One jitted round trip costs the host {cost * 1e6:,.0f} us. All results were checked.")
     jax_ep.finalize()
 

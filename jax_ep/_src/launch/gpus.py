@@ -45,7 +45,7 @@ class Mps:
     def start(self) -> None:
         for folder in self.variables.values():
             os.mkdir(folder)
-        # The daemon keeps whatever its output is, so that must not be a pipe that we read to its end.
+        # The daemon keeps its output open, so a pipe would never end.
         with tempfile.TemporaryFile("w+") as output:
             status = subprocess.run(
                 [_CONTROL, "-d"],

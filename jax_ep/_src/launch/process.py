@@ -24,11 +24,11 @@ class RankProcess:
         self.link, theirs = socket.socketpair()
         self.link.setblocking(False)
         self._heard = b""
+        argument = json.dumps(job | {"link": theirs.fileno()})
         with theirs:
             # In a session of its own, Ctrl-C reaches only the launcher, which ends the job safely.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "jax_ep._src.launch.rank"]
-                + [json.dumps(job | {"link": theirs.fileno()})],
+                [sys.executable, "-P", "-m", "jax_ep._src.launch.rank", argument],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -1,8 +1,8 @@
 """What the launcher runs in each process: joins the job, and then runs the user's program.
 
-The launcher and the rank share a socket. The rank sends a line `failed STATUS REASON` if its program
-fails, and stays alive: were process 0 to exit, JAX would abort the others in mid-kernel. The launcher
-sends `stop` before it kills, and the rank answers `stopped` once none of our kernels is waiting.
+The launcher and the rank share a socket. The rank sends a line `failed STATUS REASON` if its
+program fails, and stays alive: were process 0 to exit, JAX would abort the others in mid-kernel.
+The launcher sends `stop` before it kills; the rank answers `stopped` once no kernel of ours waits.
 """
 
 import atexit

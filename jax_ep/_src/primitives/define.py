@@ -35,8 +35,8 @@ def define(
 
     def abstract_eval(*avals: Any, group: Group, **params: Any) -> tuple[list[Any], frozenset[Any]]:
         types = result_types(*avals, group=group, **params)
-        # A GPU runs a program's calls in the order of its one schedule, as it does NCCL's. So `cuda`
-        # needs no effect, and `jit` keeps its fast path.
+        # A GPU runs a program's calls in the order of its one schedule, as it does NCCL's. So
+        # `cuda` needs no effect, and `jit` keeps its fast path.
         is_host = group.backend == "host"
         effects = compat.ordering_effects(group.mesh_size) if is_host else frozenset()
         return [compat.aval_like(avals[0], *type_) for type_ in types], effects

@@ -1,9 +1,9 @@
 """Dispatch and combine, which differentiate into each other.
 
 Both are slices of one form, `sum over (t, k) of w[t, k] * x[t] . rows[row of (t, k)]`. Its gradient
-for `rows` is dispatch, for `x` combine, and for `w` the dots of `x` with a "probe" of rows. The form
-is linear in each of the three, so these close under differentiation to any order. Dispatch can take
-the dots in the same exchange as it makes rows, which is the backward pass of combine.
+for `rows` is dispatch, for `x` combine, and for `w` the dots of `x` with a "probe" of rows. The
+form is linear in each of the three, so these close under differentiation to any order. Dispatch can
+take the dots in the same exchange as it makes rows, which is the backward pass of combine.
 """
 
 import functools
@@ -25,7 +25,7 @@ Term = tuple[Any, Any]
 
 def dispatch(
     routing: Routing, x: Array, weights: Array | None, probe: Array | None, **params: Any
-) -> tuple[Array | None, Array | None]:
+) -> tuple[Any, Any]:
     """(rows, dots). There are dots if there is a probe, and then rows only if there are weights."""
     weighted, probed = weights is not None, probe is not None
     if x.size == 0 or params["spec"].capacity == 0:

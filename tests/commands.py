@@ -1,0 +1,32 @@
+"""Runs the project's programs as a user would."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+from jax_ep._src.launch import gpus
+
+ROOT = pathlib.Path(__file__).parent.parent
+JAX_EP = [sys.executable, "-m", "jax_ep"]
+
+needs_gpu = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not gpus.count(), reason="needs an NVIDIA GPU"),
+]
+
+
+def run(*command, status=0, **variables):
+    """Returns what the command printed, on both streams."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        cwd=ROOT,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert result.returncode == status, result.stdout[-20000:]
+    return result.stdout
