@@ -3,6 +3,8 @@ project(jax_ep LANGUAGES CXX)
 
 set(JAX_EP_CUDA AUTO CACHE STRING "Build the cuda backend: ON, OFF, or AUTO for where nvcc is found")
 
+set(JAX_EP_NVSHMEM AUTO CACHE STRING "Build its path between nodes: ON, OFF, or AUTO")
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
@@ -19,14 +21,15 @@ execute_process(
 list(GET jaxlib 0 jaxlib_folder)
 list(GET jaxlib 1 jaxlib_version)
 
-# Builds the Python module _jax_ep_<backend> from the shared sources and the backend's own.
-function(add_backend backend)
-  set(module _jax_ep_${backend})
+# Builds the Python module _jax_ep_<name> from the shared sources, those of a backend, and any more.
+function(add_native_module name backend)
+  set(module _jax_ep_${name})
   file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc csrc/${backend}/*.cc csrc/${backend}/*.cu)
-  nanobind_add_module(${module} NOMINSIZE NB_DOMAIN ${module} ${sources} xla_ffi/decode.cc
+  nanobind_add_module(${module} NOMINSIZE NB_DOMAIN ${module} ${sources} ${ARGN} xla_ffi/decode.cc
                       xla_ffi/jobs.cc xla_ffi/module.cc xla_ffi/${backend}_handlers.cc)
   target_include_directories(${module} PRIVATE "${PROJECT_SOURCE_DIR}")
-  target_include_directories(${module} SYSTEM PRIVATE "${jaxlib_folder}/include")
+  target_include_directories(${module} SYSTEM PRIVATE "${jaxlib_folder}/include"
+                             ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(${module} PRIVATE JAX_EP_MODULE=${module}
                              JAX_EP_JAXLIB_VERSION="${jaxlib_version}")
   target_compile_options(${module} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
@@ -34,7 +37,7 @@ function(add_backend backend)
   install(TARGETS ${module} LIBRARY DESTINATION .)
 endfunction()
 
-add_backend(host)
+add_native_module(host host)
 
 if(JAX_EP_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -55,6 +58,25 @@ if(JAX_EP_CUDA)
   # With the runtime linked in, the module imports on a machine with no GPU and no CUDA.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  add_backend(cuda)
-  target_include_directories(_jax_ep_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  add_native_module(cuda cuda)
+endif()
+
+# NVSHMEM comes from NVIDIA's wheel, which scripts/build_backend.py asks for, or from NVSHMEM_HOME.
+if(JAX_EP_CUDA AND JAX_EP_NVSHMEM)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import nvidia.nvshmem as n; print(n.__path__[0])"
+    OUTPUT_VARIABLE wheel OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_path(nvshmem_root lib/libnvshmem_device.a HINTS "${wheel}" ENV NVSHMEM_HOME)
+  if(nvshmem_root)
+    add_native_module(nvshmem cuda csrc/nvshmem/heap.cu)
+    set_target_properties(_jax_ep_nvshmem PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
+    target_compile_definitions(_jax_ep_nvshmem PRIVATE JAX_EP_NVSHMEM)
+    target_include_directories(_jax_ep_nvshmem SYSTEM PRIVATE "${nvshmem_root}/include")
+    target_link_libraries(_jax_ep_nvshmem PRIVATE "${nvshmem_root}/lib/libnvshmem_device.a"
+                          "${nvshmem_root}/lib/libnvshmem_host.so.3")
+  elseif(JAX_EP_NVSHMEM STREQUAL "AUTO")
+    message(WARNING "NVSHMEM was not found, so the cuda backend is built for one node only")
+  else()
+    message(FATAL_ERROR "JAX_EP_NVSHMEM is ON, but NVSHMEM was not found; set NVSHMEM_HOME")
+  endif()
 endif()

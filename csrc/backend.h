@@ -3,7 +3,10 @@
 #pragma once
 
 #include <array>
+#include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "csrc/calls.h"
 #include "csrc/control.h"
@@ -41,6 +44,22 @@ void allow_access(int device, int other);
 void copy(int device, void* to, const void* from, int64_t bytes);
 // Waits for the calls that the device has been given.
 void synchronize(int device);
+
+void zero(int device, std::byte* data, int64_t bytes);
+
+// What carries a rank's puts, where that takes anything on the host's side.
+class Network {
+ public:
+  virtual ~Network() = default;
+  // Returns once all that was put has arrived.
+  virtual void drain() = 0;
+  // The bytes that each queue has carried.
+  virtual std::vector<int64_t> carried() = 0;
+};
+
+// For a rank with peers in other nodes. `map(rank)` maps a rank's buffer. It may return null.
+std::unique_ptr<Network> open_network(const Allocation& own, const Topology& topology, int queues,
+                                      const std::function<std::byte*(int)>& map);
 
 // The operations. On `cuda` they queue kernels on `stream`; on `host` they run to the end.
 using Stream = void*;

@@ -40,8 +40,9 @@ constexpr uint8_t kPoison = 0xff;
 // program, so dispatch and combine check every index that they take from it.
 struct Routing {
   int tokens, top_k, local_experts, capacity;
-  int32_t* row_of;  // [R, T, K]: this rank's row for each choice of each rank, or -1.
-  int32_t* gaps;    // [L + 1, 2]: the bounds of each group's padding, and then of the tail.
+  int32_t* row_of;   // [R, T, K]: this rank's row for each choice of each rank, or -1.
+  int32_t* rank_of;  // [T, K]: the rank that each of this rank's choices is for, or -1.
+  int32_t* gaps;     // [L + 1, 2]: the bounds of each group's padding, and then of the tail.
 
   JAX_EP_ANYWHERE int64_t choice(int source, int token) const {
     return (int64_t{source} * tokens + token) * top_k;
@@ -54,6 +55,7 @@ struct PlanCall {
   Routing routing;
   int experts, align;
   bool fused;               // With a dispatch, which signals for the call and finishes it.
+  bool weighted;            // That dispatch is.
   const int32_t* ids;       // [T, K]
   const int32_t* position;  // [1]: where the running program has this device in its mesh.
   int32_t* group_sizes;     // [L]

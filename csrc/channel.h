@@ -1,4 +1,4 @@
-// The protocol between ranks, which every backend runs. docs/protocol.md explains it.
+// A channel, and its signals within a node. docs/protocol.md explains the protocol.
 //
 // A Team is the threads that serve one channel: a block on the GPU, one thread on the host. All of
 // them make the same calls here. cuda/team.cuh and host/team.h supply it.
@@ -17,12 +17,12 @@ class Channel {
       : group_(group),
         index_(index),
         fingerprint_(fingerprint),
-        rank_(group.control->rank),
+        rank_(topology().rank),
         parity_(static_cast<int>(progress().calls % 2)),
         base_(progress().steps) {}
 
   // False if the call must not touch the buffers. `planning`: this launch is part of a plan.
-  JAX_EP_WORKER bool enter(bool planning) {
+  JAX_EP_WORKER bool enter(bool planning) const {
     bool ok = true;
     if (Team::thread() == 0) {
       const bool overlaps = Team::swap_if(&progress().busy, 0, 1) != 0;
@@ -34,81 +34,46 @@ class Channel {
   }
 
   // Ends a call that took `steps` steps. With none, the call does not count on this channel yet.
-  JAX_EP_WORKER void leave(int steps) {
+  JAX_EP_WORKER void leave(int steps) const {
     if (Team::thread() != 0) return;
     progress().steps = base_ + steps;
     progress().calls += steps > 0;
     progress().busy = 0;
   }
 
-  // Tells every peer that this rank has filled `step`, and finished all that it did before.
-  JAX_EP_WORKER void signal(int step) {
+  // Tells the node that this rank has come to the signal of `step`, and finished all before it.
+  // `amend(signal)` may add to what each neighbour is told.
+  template <class Amend>
+  JAX_EP_WORKER void signal(int step, Amend amend) const {
     // Puts the whole team's reads and writes before the release below.
     Team::sync();
-    for (int i = Team::thread() + 1; i < layout().ranks; i += Team::size()) {
-      Signal* to = layout().signal(buffer(peer(i)), index_, rank_);
+    for (int i = Team::thread() + 1; i < topology().node_size; i += Team::size()) {
+      Signal* to = layout().signal(route(topology().neighbours[i]).buffer, index_, rank_);
       if (step == 0) to->fingerprint[parity_] = fingerprint_;
-      // Pairs with the acquire in `await_peer`.
-      Team::store_release(&to->step, base_ + step + 1);
+      amend(*to);
+      // Pairs with the acquire in `await_neighbour`.
+      Team::store_release(&to->step, stamp(step));
     }
   }
+  JAX_EP_WORKER void signal(int step) const {
+    signal(step, [](Signal&) {});
+  }
 
-  // Waits until every peer has signalled `step`. False on a fault.
-  JAX_EP_WORKER bool wait(int step) {
+  // Waits until the whole node has signalled `step`. False on a fault.
+  JAX_EP_WORKER bool wait(int step) const {
     bool ok = true;
-    for (int i = Team::thread() + 1; ok && i < layout().ranks; i += Team::size()) {
-      ok = await_peer(peer(i), step);
+    for (int i = Team::thread() + 1; ok && i < topology().node_size; i += Team::size()) {
+      ok = await_neighbour(topology().neighbours[i], step);
     }
     // Puts the acquires before whatever the rest of the team does next.
     return Team::all(ok);
   }
 
-  JAX_EP_WORKER bool meet(int step) {
-    signal(step);
-    return wait(step);
-  }
-
-  // Records the fault, unless there is one already.
-  JAX_EP_WORKER void fail(FaultKind kind, int peer = -1, uint64_t theirs = 0) {
-    Fault& fault = control().fault;
-    if (Team::swap_if(&fault.kind, 0, static_cast<uint32_t>(kind)) != 0) return;
-    fault.peer = peer;
-    fault.call = fingerprint_;
-    fault.theirs = theirs;
-  }
-
-  JAX_EP_WORKER const Layout& layout() const { return group_.layout; }
-  JAX_EP_WORKER int rank() const { return rank_; }
-  JAX_EP_WORKER int parity() const { return parity_; }
-  // The rank `distance` further round the group. Walking by distance spreads the load on the links.
-  JAX_EP_WORKER int peer(int distance) const {
-    const int sum = rank_ + distance;
-    return sum < layout().ranks ? sum : sum - layout().ranks;
-  }
-
-  JAX_EP_WORKER std::byte* buffer(int rank) const { return control().buffers[rank]; }
-  JAX_EP_WORKER std::byte* slot(int rank, int step) const {
-    return layout().slot(buffer(rank), index_, base_ + step);
-  }
-  // The part of `owner`'s slot that `writer` fills in a combine.
-  JAX_EP_WORKER std::byte* section(int owner, int writer, int step) const {
-    return slot(owner, step) + writer * layout().section_bytes;
-  }
-  JAX_EP_WORKER float* weights(int rank) const {
-    return layout().weights(buffer(rank), index_, parity_);
-  }
-  JAX_EP_WORKER float* dots(int rank) const { return layout().dots(buffer(rank), index_); }
-
- private:
-  JAX_EP_WORKER Control& control() const { return *group_.control; }
-  JAX_EP_WORKER Progress& progress() const { return control().progress[index_]; }
-  JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault.kind) != 0; }
-
-  JAX_EP_WORKER bool await_peer(int peer, int step) {
-    Signal* from = layout().signal(buffer(rank_), index_, peer);
+  // One thread polls `arrived()`, until the deadline or a fault. Every wait goes through here.
+  template <class Arrived>
+  JAX_EP_WORKER bool await(int peer, Arrived arrived) const {
     uint64_t deadline = 0;
-    // Pairs with the release in `signal`.
-    for (uint32_t polls = 0; Team::load_acquire(&from->step) <= base_ + step; ++polls) {
+    for (uint32_t polls = 0; !arrived(); ++polls) {
       Team::pause(polls);
       if (polls % kPollsPerCheck != kPollsPerCheck - 1) continue;
       const uint64_t now = Team::now_ns();
@@ -116,9 +81,68 @@ class Channel {
       if (now > deadline) fail(FaultKind::kTimeout, peer);
       if (has_failed()) return false;
     }
-    if (step > 0 || from->fingerprint[parity_] == fingerprint_) return true;
-    fail(FaultKind::kMismatch, peer, from->fingerprint[parity_]);
-    return false;
+    return true;
+  }
+
+  // Whether `peer`, which is in the call `theirs`, is in this one. It is a fault if not.
+  JAX_EP_WORKER bool agrees(int peer, uint64_t theirs) const {
+    if (theirs != fingerprint_) fail(FaultKind::kMismatch, peer, theirs);
+    return theirs == fingerprint_;
+  }
+
+  // Records the fault, unless there is one already.
+  JAX_EP_WORKER void fail(FaultKind kind, int peer = -1, uint64_t theirs = 0) const {
+    Fault& fault = control().fault;
+    if (Team::swap_if(&fault.kind, 0, static_cast<uint32_t>(kind)) != 0) return;
+    fault.peer = peer;
+    fault.call = fingerprint_;
+    fault.theirs = theirs;
+  }
+
+  JAX_EP_WORKER Control& control() const { return *group_.control; }
+  JAX_EP_WORKER Progress& progress() const { return control().progress[index_]; }
+  JAX_EP_WORKER const Topology& topology() const { return control().topology; }
+  JAX_EP_WORKER const Layout& layout() const { return group_.layout; }
+  JAX_EP_WORKER int index() const { return index_; }
+  JAX_EP_WORKER int rank() const { return rank_; }
+  JAX_EP_WORKER int parity() const { return parity_; }
+  JAX_EP_WORKER uint64_t fingerprint() const { return fingerprint_; }
+  // What a flag holds once `step` is signalled.
+  JAX_EP_WORKER uint64_t stamp(int step) const { return base_ + step + 1; }
+  // A constant where the build has no network, so that its kernels lose the code for one.
+  JAX_EP_WORKER bool spans_nodes() const { return Team::kHasNetwork && layout().lag(); }
+
+  JAX_EP_WORKER Route route(int rank) const { return topology().routes[rank]; }
+  JAX_EP_WORKER std::byte* own() const { return route(rank_).buffer; }
+  JAX_EP_WORKER std::byte* slot(std::byte* buffer, int step) const {
+    return layout().slot(buffer, index_, base_ + step);
+  }
+  // A lane's router weights, for the node to read.
+  JAX_EP_WORKER float* weights(std::byte* buffer, int lane) const { return scalars(buffer, lane); }
+  // The gradients of those weights, for the node to write.
+  JAX_EP_WORKER float* dots(std::byte* buffer, int lane) const {
+    return scalars(buffer, layout().extent.lanes + lane);
+  }
+  // This rank's own dots, as they come from the node at `distance`.
+  JAX_EP_WORKER float* dots_from(int distance) const {
+    return scalars(own(), 2 * layout().extent.lanes + distance - 1);
+  }
+
+ private:
+  JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault.kind) != 0; }
+  JAX_EP_WORKER float* scalars(std::byte* buffer, int area) const {
+    return layout().scalars(buffer, index_, parity_, area);
+  }
+
+  JAX_EP_WORKER bool await_neighbour(int peer, int step) const {
+    Signal* from = layout().signal(own(), index_, peer);
+    // Pairs with the release in `signal`.
+    if (!await(peer, [&] { return Team::load_acquire(&from->step) >= stamp(step); })) return false;
+    if (step > 0) return true;
+    if (!agrees(peer, from->fingerprint[parity_])) return false;
+    const int dissenter = from->dissenter[parity_];
+    if (dissenter != 0) fail(FaultKind::kMismatch, dissenter - 1, from->dissent[parity_]);
+    return dissenter == 0;
   }
 
   static constexpr uint32_t kPollsPerCheck = 64;
@@ -129,27 +153,5 @@ class Channel {
   const int rank_, parity_;
   const uint64_t base_;
 };
-
-// Moves `tiles` tiles as the steps from `first_step` on, filling one step ahead of draining. The
-// first `filled` tiles (0 or 1) have been filled and signalled already.
-//
-// Signals double as credits. A rank fills step n after it has seen every peer's signal of step
-// n - 2, and a peer sends that signal after it has drained step n - 4, the slot's last use.
-template <class Team, class Fill, class Drain>
-JAX_EP_WORKER bool pipeline(Channel<Team>& channel, int first_step, int tiles, int filled,
-                            Fill fill, Drain drain) {
-  static_assert(kSlots >= 4);
-  for (int i = filled; i <= tiles; ++i) {
-    if (i < tiles) {
-      fill(i, first_step + i);
-      channel.signal(first_step + i);
-    }
-    if (i > 0) {
-      if (!channel.wait(first_step + i - 1)) return false;
-      drain(i - 1, first_step + i - 1);
-    }
-  }
-  return true;
-}
 
 }  // namespace jax_ep

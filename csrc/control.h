@@ -12,6 +12,7 @@ enum class FaultKind : uint32_t {
   kOverlap,    // Two calls of this rank ran at once.
   kWrongMesh,  // The program has this device at mesh position `theirs`, and init had not.
   kClosed,     // A call ran after the buffers were freed.
+  kStrayPut,   // The source of a put to `peer` lay outside the buffer.
   kStopped,    // The job is ending, and asked the calls not to wait.
 };
 
@@ -27,6 +28,7 @@ struct Fault {
 struct alignas(32) Progress {
   uint64_t steps;
   uint64_t calls;
+  uint64_t bytes_sent;  // To other nodes.
   uint32_t busy;
 };
 
@@ -36,11 +38,11 @@ struct Control {
   Fault fault;
   uint32_t open;
   uint32_t planning;  // A plan takes several launches, and no other call may come between them.
-  int32_t rank;
-  int32_t position;  // Of the device in the flattened mesh.
+  int32_t position;   // Of the device in the flattened mesh.
   uint64_t timeout_ns;
+  void* network;  // The host backend's.
   Progress progress[kMaxChannels];
-  std::byte* buffers[kMaxRanks];  // Every rank's buffer, as this rank maps it.
+  Topology topology;
 };
 
 // All that a call needs to know of its group.

@@ -10,6 +10,16 @@
 
 namespace jax_ep {
 
+// A rank's place in its group. The lists go by rank.
+struct Membership {
+  int rank, position;
+  std::vector<std::string> addresses;
+  std::vector<int> nodes, processes;
+  std::vector<uintptr_t> symmetric;  // Where NVSHMEM has mapped each buffer, if they are its.
+  int queues;
+  double timeout_seconds;
+};
+
 // The life of an endpoint is `allocate`, `connect`, calls, `disconnect`, `release`, and may repeat.
 // The object itself is never destroyed: see `Control`.
 class Endpoint {
@@ -21,11 +31,11 @@ class Endpoint {
 
   const Layout& layout() const { return group_.layout; }
 
-  // Returns the address that the group's ranks give to `connect`.
-  std::string allocate();
-  // Maps and probes the buffer of every rank, in rank order.
-  void connect(const std::vector<std::string>& addresses, int rank, int position,
-               double timeout_seconds);
+  // Takes a buffer, and returns the address that the group's ranks give to `connect`. `symmetric`,
+  // if not 0, is memory of NVSHMEM's heap to use, which stays the caller's to free.
+  std::string allocate(uintptr_t symmetric);
+  // Maps and probes the buffers of the rank's node.
+  void connect(const Membership& membership);
   // Waits for the calls under way and unmaps the peers.
   void disconnect();
   // Gives up the buffer. It may be freed only once the peers have disconnected.
@@ -33,6 +43,10 @@ class Endpoint {
 
   // Waits for the calls under way, and says what has gone wrong, if anything.
   std::string fault();
+
+  // The bytes sent to other nodes since `connect`: as each channel counted them, and as each of the
+  // network's queues did, if it keeps count.
+  std::pair<std::vector<int64_t>, std::vector<int64_t>> traffic();
 
   // Makes the calls under way, and all later ones, fail without waiting. Any thread may call it.
   void stop();
@@ -51,12 +65,15 @@ class Endpoint {
 
  private:
   Endpoint(int device, const Layout& layout);
-  std::byte* reach(const std::string& address);
+  std::byte* reach(const Membership& membership, int peer);
+  std::unique_ptr<Control> settle();
 
   const int device_;
   Group group_;
   backend::Allocation buffer_;
+  bool owns_buffer_ = false;
   std::vector<std::byte*> mapped_;
+  std::unique_ptr<backend::Network> network_;
   bool connected_ = false;
   std::atomic<int64_t> uses_ = 0;
   std::shared_mutex mutex_;

@@ -32,7 +32,7 @@ std::string seconds_text(uint64_t nanoseconds) {
 
 std::string fault_text(const Control& control) {
   const Fault& fault = control.fault;
-  const std::string self = "rank " + std::to_string(control.rank);
+  const std::string self = "rank " + std::to_string(control.topology.rank);
   const std::string peer = "rank " + std::to_string(fault.peer);
   const std::string call = call_text(fault.call);
   switch (FaultKind{fault.kind}) {
@@ -40,7 +40,9 @@ std::string fault_text(const Control& control) {
       break;
     case FaultKind::kTimeout:
       return self + " waited " + seconds_text(control.timeout_ns) + " for " + peer + " in " + call +
-             "; see whether that rank has failed or skipped the call, or raise init's timeout";
+             "; see whether that rank" +
+             (control.topology.nodes > 1 ? ", or one that it forwards for," : "") +
+             " has failed or skipped the call, or raise init's timeout";
     case FaultKind::kMismatch: {
       if (fault.theirs == kWrongMeshFingerprint) {
         return "shard_map has " + peer +
@@ -58,6 +60,8 @@ std::string fault_text(const Control& control) {
       return "init() had the device of " + self + " at position " +
              std::to_string(control.position) + " of the mesh but shard_map has it at " +
              std::to_string(fault.theirs) + "; give both the same mesh";
+    case FaultKind::kStrayPut:
+      return self + " tried to send " + peer + " memory that is not in the symmetric buffer";
     case FaultKind::kStopped:
       return self + " was stopped, because the job is ending";
     case FaultKind::kClosed:

@@ -1,31 +1,35 @@
 // Where things lie in the buffer that a rank shares with its group. docs/protocol.md has the map.
-// Every rank of a group has the same layout, and no address depends on the shapes of a call.
+// Every rank of a group has the same layout, and no flag's address depends on the shapes of a call.
 #pragma once
 
-#include "csrc/portable.h"
+#include "csrc/topology.h"
 
 namespace jax_ep {
 
-constexpr int kMaxRanks = 1024;
-constexpr int kMaxExperts = 8192;
-constexpr int kMaxTopK = 256;
-constexpr int kMaxTokens = 1 << 22;
-constexpr int kMaxChannels = 256;
-// Of (experts + ranks) * pieces, so that planning can index its counts in 32 bits.
-constexpr int kMaxCounts = 1 << 30;
-
-// Slots in a channel's ring. `pipeline` in channel.h shows why four are enough.
-constexpr int kSlots = 4;
-// Choices that planning numbers as one unit.
-constexpr int kPiece = 1024;
-// The most tokens in one step. A section opens with one byte for each.
-constexpr int kTileTokens = 256;
+// The most tokens in one step. A section's header has one byte for each, which numbers it from 1.
+constexpr int kTileTokens = 255;
 constexpr int64_t kAlignment = 256;
+constexpr int64_t kHeaderBytes = kAlignment;
+constexpr int kMostSlots = 6;
 
-// What one peer tells one channel of this rank.
-struct alignas(32) Signal {
-  uint64_t step;            // Steps that the peer has filled. It only grows.
-  uint64_t fingerprint[2];  // The peer's call, by the parity of the channel's call count.
+// What a rank of the same node tells one channel. Arrays go by the parity of the channel's calls.
+struct alignas(64) Signal {
+  uint64_t step;  // Steps that the rank has signalled. It only grows.
+  uint64_t fingerprint[2];
+  // If one of its lanes is in another call: that call, and 1 + that rank.
+  uint64_t dissent[2];
+  uint32_t dissenter[2];
+};
+
+// The kinds of message between nodes. Tiles go once a step, and the others at most once a call.
+enum Mail : int { kHello, kPlan, kWeights, kDots, kTile };
+
+// What a rank of another node tells one channel. The network keeps no order between messages, so
+// those that can be under way together each have a word of their own, which is set to 1 + the step.
+struct Mailbox {
+  uint64_t fingerprint[2];  // The payload of a hello.
+  uint64_t once[kTile][2];
+  uint64_t tile[kMostSlots];
 };
 
 JAX_EP_ANYWHERE int count_pieces(int tokens, int top_k) { return ceil_div(tokens * top_k, kPiece); }
@@ -35,40 +39,44 @@ struct Layout {
   int channels;
   int max_tokens;
   int max_top_k;
+  Extent extent;
 
-  // A slot is one section for each rank; a section is kTileTokens flag bytes, then rows.
-  int64_t section_bytes;
+  // A section is a header and then rows. step.h says how each kind of step divides a slot.
+  int64_t section_bytes, slot_bytes;
   // Bytes of one copy of an area.
-  int64_t routes_bytes, counts_bytes, scalars_bytes;
+  int64_t plan_bytes, scalars_bytes;
   // Offsets of the areas. The first kAlignment bytes hold the word that probes a mapping.
-  int64_t signals_at, routes_at, counts_at, scalars_at, rings_at;
+  int64_t signals_at, mailboxes_at, plans_at, scalars_at, rings_at;
   int64_t total_bytes;
 
-  static Layout make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes);
+  static Layout make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
+                     const Extent& extent);
 
-  JAX_EP_ANYWHERE int64_t slot_bytes() const { return section_bytes * ranks; }
+  // Steps by which the network runs ahead of the node. pipeline.h derives the slots from it.
+  JAX_EP_ANYWHERE int lag() const { return extent.nodes > 1; }
+  JAX_EP_ANYWHERE int slots() const { return 4 + 2 * lag(); }
+  JAX_EP_ANYWHERE int slot_of(uint64_t step) const {
+    return static_cast<int>(lag() ? step % kMostSlots : step % 4);
+  }
+  JAX_EP_ANYWHERE int scalar_areas() const { return 2 * extent.lanes + extent.nodes - 1; }
 
   JAX_EP_ANYWHERE Signal* signal(std::byte* buffer, int channel, int from) const {
     return reinterpret_cast<Signal*>(buffer + signals_at) + channel * ranks + from;
   }
-  // [T * K]: each choice's expert, and its place among that expert's choices in its piece.
-  JAX_EP_ANYWHERE uint32_t* routes(std::byte* buffer, int parity) const {
-    return reinterpret_cast<uint32_t*>(buffer + routes_at + parity * routes_bytes);
+  JAX_EP_ANYWHERE Mailbox* mailbox(std::byte* buffer, int channel, int from) const {
+    return reinterpret_cast<Mailbox*>(buffer + mailboxes_at) + channel * ranks + from;
   }
-  // [E + 1, pieces]: choices of each expert in each piece. Row E counts the invalid ids.
-  JAX_EP_ANYWHERE uint16_t* counts(std::byte* buffer, int parity) const {
-    return reinterpret_cast<uint16_t*>(buffer + counts_at + parity * counts_bytes);
+  // What planning.h publishes for one rank.
+  JAX_EP_ANYWHERE std::byte* plan(std::byte* buffer, int parity, int lane) const {
+    return buffer + plans_at + (2 * lane + parity) * plan_bytes;
   }
-  // [the channel's tokens, K]: router weights, for peers to read.
-  JAX_EP_ANYWHERE float* weights(std::byte* buffer, int channel, int parity) const {
-    return reinterpret_cast<float*>(buffer + scalars_at + (3 * channel + parity) * scalars_bytes);
-  }
-  // [the channel's tokens, K]: gradients of those weights, for peers to write.
-  JAX_EP_ANYWHERE float* dots(std::byte* buffer, int channel) const {
-    return weights(buffer, channel, 2);
+  // [the channel's tokens, K] floats. Channel numbers the areas.
+  JAX_EP_ANYWHERE float* scalars(std::byte* buffer, int channel, int parity, int area) const {
+    const int index = (2 * channel + parity) * scalar_areas() + area;
+    return reinterpret_cast<float*>(buffer + scalars_at + index * scalars_bytes);
   }
   JAX_EP_ANYWHERE std::byte* slot(std::byte* buffer, int channel, uint64_t step) const {
-    return buffer + rings_at + (channel * kSlots + static_cast<int>(step % kSlots)) * slot_bytes();
+    return buffer + rings_at + (channel * slots() + slot_of(step)) * slot_bytes;
   }
 };
 

@@ -1,26 +1,52 @@
 // The three phases of planning. Each ends before the next begins.
 //
-// 1. Number: a rank publishes, piece by piece, its choices' routes and its counts for each expert.
+// 1. Number: a rank publishes, piece by piece, its choices' tickets and its counts for each expert.
 //    The backends supply this phase.
 // 2. Lay out: one team meets the peers, reads their counts for its experts and sizes the groups.
-// 3. Assign: every route to one of this rank's experts becomes a row.
+// 3. Assign: every ticket for one of this rank's experts becomes a row.
 #pragma once
 
 #include "csrc/calls.h"
-#include "csrc/channel.h"
+#include "csrc/courier.h"
+#include "csrc/scan.h"
 
 namespace jax_ep {
 
-// A route is expert * kPiece + the choice's place among those for that expert in its piece.
-constexpr uint32_t kNoRoute = ~0u;
+// A ticket is expert * kPiece + the choice's place among those for that expert in its piece.
+constexpr uint32_t kNoTicket = ~0u;
 
-// The row of `Layout::counts` that an id falls in: its expert, E if it is invalid, or -1 for none.
+// What a rank publishes, and sends to its gateway in each other node.
+struct PlanArea {
+  uint32_t* tickets;  // [T * K]
+  uint16_t*
+      counts;  // [E + 1, pieces]: each expert's choices in a piece. Row E has the invalid ids.
+
+  JAX_EP_WORKER PlanArea(const Layout& layout, const PlanCall& call, const Route& route, int parity)
+      : tickets(reinterpret_cast<uint32_t*>(layout.plan(route.buffer, parity, route.lane))),
+        counts(reinterpret_cast<uint16_t*>(tickets + call.routing.tokens * call.routing.top_k)) {}
+};
+
+// The row of the counts that an id falls in: its expert, E if it is invalid, or -1 for none.
 JAX_EP_WORKER int count_row(int32_t id, int experts) {
   return id >= -1 && id < experts ? id : experts;
 }
 
-JAX_EP_WORKER uint32_t make_route(int row, int place, int experts) {
-  return row < 0 || row == experts ? kNoRoute : row * kPiece + place;
+// Ends phase 1 for one choice, which is the `place`-th in its row of the counts and its piece.
+JAX_EP_WORKER void issue_ticket(const PlanCall& call, const PlanArea& area, int choice, int row,
+                                int place) {
+  const bool is_routed = row >= 0 && row < call.experts;
+  area.tickets[choice] = is_routed ? row * kPiece + place : kNoTicket;
+  call.routing.rank_of[choice] = is_routed ? row / call.routing.local_experts : -1;
+}
+
+// Whether phase 1 may touch the buffers.
+JAX_EP_WORKER bool is_usable(const Control& control) { return control.open && !control.fault.kind; }
+
+// Planning is a call on channel 0, and alternates between two copies as that channel's weights do.
+JAX_EP_WORKER PlanArea own_plan_area(const Group& group, const PlanCall& call) {
+  const Control& control = *group.control;
+  const Route& own = control.topology.routes[control.topology.rank];
+  return {group.layout, call, own, static_cast<int>(control.progress[0].calls % 2)};
 }
 
 // One team runs this as part of phase 1, before anything of the call is signalled.
@@ -31,7 +57,9 @@ JAX_EP_WORKER void begin_plan(const Group& group, const PlanCall& call) {
   if (!channel.enter(true)) return;
   if (*call.position != control.position) {
     // The peers may be in their right places, and need not wait for the deadline to learn of it.
-    Channel<Team>(group, 0, kWrongMeshFingerprint).signal(0);
+    const Channel<Team> refusal(group, 0, kWrongMeshFingerprint);
+    Courier(refusal).post_hello();
+    refusal.signal(0);
     if (Team::thread() == 0) channel.fail(FaultKind::kWrongMesh, -1, *call.position);
   }
   if (Team::thread() == 0 && Team::swap_if(&control.planning, 0, 1) != 0) {
@@ -40,26 +68,11 @@ JAX_EP_WORKER void begin_plan(const Group& group, const PlanCall& call) {
   channel.leave(0);
 }
 
-// Where phase 1 writes. Both are null if the buffers are not to be touched.
-struct PlanArea {
-  uint32_t* routes = nullptr;
-  uint16_t* counts = nullptr;
-
-  JAX_EP_WORKER explicit PlanArea(const Group& group) {
-    const Control& control = *group.control;
-    if (!control.open || control.fault.kind != 0) return;
-    // Planning is a call on channel 0, and alternates between two copies as its weights do.
-    const int parity = static_cast<int>(control.progress[0].calls % 2);
-    routes = group.layout.routes(control.buffers[control.rank], parity);
-    counts = group.layout.counts(control.buffers[control.rank], parity);
-  }
-};
-
 // What phase 2 leaves for phase 3.
 struct PlanScratch {
   static constexpr int32_t kFailed = -1;
 
-  int32_t* parity;  // Of the copy that holds the routes, or kFailed.
+  int32_t* parity;  // Of the copy that holds the tickets, or kFailed.
   int32_t* totals;  // [L, R, pieces] and one more: the choices that come before, in row order.
   int pieces, per_expert;
 
@@ -74,42 +87,13 @@ struct PlanScratch {
   }
 };
 
-// The sum over i < size of term(i), for every thread.
-template <class Team, class Term>
-JAX_EP_WORKER int team_sum(int size, Term term) {
-  int mine = 0, total = 0;
-  for (int i = Team::thread(); i < size; i += Team::size()) mine += term(i);
-  Team::exclusive_sum(mine, total);
-  return total;
-}
-
-// Calls `use(i, the sum of the terms before i)` for i < size, and returns the sum of all. A thread
-// takes kRun terms at a time, so that their loads are in flight together.
-template <class Team, int kRun, class Term, class Use>
-JAX_EP_WORKER int team_scan(int size, Term term, Use use) {
-  int carry = 0;
-  for (int start = 0; start < size; start += kRun * Team::size()) {
-    const int first = start + kRun * Team::thread();
-    int terms[kRun], mine = 0, total = 0;
-    for (int j = 0; j < kRun; ++j) terms[j] = first + j < size ? term(first + j) : 0;
-    for (int j = 0; j < kRun; ++j) mine += terms[j];
-    int before = carry + Team::exclusive_sum(mine, total);
-    for (int j = 0; j < kRun; ++j) {
-      if (first + j < size) use(first + j, before);
-      before += terms[j];
-    }
-    carry += total;
-  }
-  return carry;
-}
-
 // Totals the peers' counts for this rank's experts. After a fault there are none.
 template <class Team>
 JAX_EP_WORKER void gather_counts(const Channel<Team>& channel, const PlanCall& call,
                                  const PlanScratch& scratch, bool ok) {
   const auto count = [&](int source, int row, int piece) -> int {
-    const uint16_t* counts = channel.layout().counts(channel.buffer(source), channel.parity());
-    return counts[row * scratch.pieces + piece];
+    const PlanArea area(channel.layout(), call, channel.route(source), channel.parity());
+    return area.counts[row * scratch.pieces + piece];
   };
   const int size = call.routing.local_experts * scratch.per_expert;
   const int first_expert = channel.rank() * call.routing.local_experts;
@@ -186,12 +170,33 @@ JAX_EP_WORKER void size_groups(const PlanCall& call, const PlanScratch& scratch)
   }
 }
 
+// A spreading step, after which every rank's area can be read in this node. False on a fault. Phase
+// 1 ended before this began, so the signals cover what it wrote.
+template <class Team>
+JAX_EP_WORKER bool spread_plan(const Channel<Team>& channel, const PlanCall& call) {
+  const Courier courier(channel);
+  if (!call.fused) courier.post_hello();
+  courier.for_each_gateway([&](int, int gateway, int lane) {
+    const int64_t pieces = count_pieces(call.routing.tokens, call.routing.top_k);
+    const int64_t bytes = sizeof(uint32_t) * call.routing.tokens * call.routing.top_k +
+                          sizeof(uint16_t) * (call.experts + 1) * pieces;
+    const auto area = [&](int of) {
+      return channel.layout().plan(channel.own(), channel.parity(), of);
+    };
+    courier.post(kPlan, 0, gateway, area(lane), area(0), bytes);
+  });
+  // Within one node, the dispatch of a fused call has signalled already.
+  const bool signalled = call.fused && !channel.spans_nodes();
+  const Mails mails =
+      mail_if(true, kPlan) | mail_if(call.fused, kTile) | mail_if(call.weighted, kWeights);
+  return (signalled || courier.relay(0, mails)) && channel.wait(0);
+}
+
 // Phase 2. A fault gives the empty plan, with totals of -1.
 template <class Team>
 JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
-  Channel<Team> channel(group, 0, call.fingerprint);
-  // Phase 1 ended before this began, so the signal's release covers what it wrote.
-  const bool ok = channel.enter(true) && (call.fused ? channel.wait(0) : channel.meet(0));
+  const Channel<Team> channel(group, 0, call.fingerprint);
+  const bool ok = channel.enter(true) && spread_plan(channel, call);
   if (ok) channel.leave(call.fused ? 0 : 1);
   const PlanScratch scratch(group.layout, call);
   gather_counts(channel, call, scratch, ok);
@@ -200,26 +205,27 @@ JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
 }
 
 // Phase 3, for thread `thread` of `threads`. Phase 2 ended before this began, so its acquires cover
-// the routes.
+// the tickets.
 JAX_EP_WORKER void assign_rows(const Group& group, const PlanCall& call, int thread, int threads) {
   if (thread == 0 && !call.fused) group.control->planning = 0;
   constexpr int kRun = 8;
   const Routing& routing = call.routing;
   const PlanScratch scratch(group.layout, call);
   const int parity = *scratch.parity, choices = routing.tokens * routing.top_k;
-  const int groups = routing.local_experts, first_expert = group.control->rank * groups;
+  const int groups = routing.local_experts, first_expert = group.control->topology.rank * groups;
   const int64_t size = int64_t{group.layout.ranks} * choices;
 
-  const auto route_of = [&](int i) {
-    if (parity == PlanScratch::kFailed) return kNoRoute;
-    return group.layout.routes(group.control->buffers[i / choices], parity)[i % choices];
+  const auto ticket_of = [&](int i) {
+    if (parity == PlanScratch::kFailed) return kNoTicket;
+    const Route& route = group.control->topology.routes[i / choices];
+    return PlanArea(group.layout, call, route, parity).tickets[i % choices];
   };
-  const auto row_of = [&](int i, uint32_t route) {
-    const int l = static_cast<int>(route / kPiece) - first_expert;
-    if (route == kNoRoute || l < 0 || l >= groups) return -1;
+  const auto row_of = [&](int i, uint32_t ticket) {
+    const int l = static_cast<int>(ticket / kPiece) - first_expert;
+    if (ticket == kNoTicket || l < 0 || l >= groups) return -1;
     const int32_t* totals = scratch.totals + l * scratch.per_expert;
     const int piece = i / choices * scratch.pieces + i % choices / kPiece;
-    const int place = totals[piece] - totals[0] + static_cast<int>(route % kPiece);
+    const int place = totals[piece] - totals[0] + static_cast<int>(ticket % kPiece);
     const int kept = call.counts[l], start = routing.gaps[2 * l] - kept;
     return place < kept ? start + place : -1;
   };
@@ -228,10 +234,10 @@ JAX_EP_WORKER void assign_rows(const Group& group, const PlanCall& call, int thr
     const auto index = [&](int j) {
       return static_cast<int>(lesser(first + j * threads, size - 1));
     };
-    uint32_t routes[kRun];
+    uint32_t tickets[kRun];
     int32_t rows[kRun];
-    for (int j = 0; j < kRun; ++j) routes[j] = route_of(index(j));
-    for (int j = 0; j < kRun; ++j) rows[j] = row_of(index(j), routes[j]);
+    for (int j = 0; j < kRun; ++j) tickets[j] = ticket_of(index(j));
+    for (int j = 0; j < kRun; ++j) rows[j] = row_of(index(j), tickets[j]);
     for (int j = 0; j < kRun; ++j) {
       if (first + j * threads < size) routing.row_of[index(j)] = rows[j];
     }

@@ -21,50 +21,39 @@ struct Share {
 // What one step moves: some columns of some tokens of a share, for every rank.
 struct Tile {
   int first, tokens;
-  int64_t column;  // In elements, like `width` and `pitch`.
+  int64_t column;  // In elements, like `width`.
   int width;
-  int pitch;  // From one token to the next in a slot.
+  int bytes;  // Of one token.
 };
 
 class Tiling {
  public:
-  // `room` is the bytes that a tile may take. A row wider than that is cut into several tiles.
-  JAX_EP_ANYWHERE Tiling(int share, int64_t width, int element_bytes, int64_t room)
-      : share_(share), width_(width) {
+  // A tile fits a section of `section_bytes`, so a row wider than that is cut into several tiles. A
+  // rank that is alone has sections of no bytes, and nothing to fit.
+  JAX_EP_ANYWHERE Tiling(int share, int64_t width, int element_bytes, int64_t section_bytes)
+      : share_(share), element_bytes_(element_bytes), width_(width) {
+    const int64_t room = section_bytes == 0 ? kMostBytes : section_bytes - kHeaderBytes;
     const int64_t fits = lesser(room, kMostBytes) / element_bytes;
-    pitch_ = static_cast<int>(lesser(width, fits));
-    tokens_ = lesser(static_cast<int>(fits) / pitch_, kTileTokens);
-    passes_ = static_cast<int>(ceil_div<int64_t>(width, pitch_));
+    columns_ = static_cast<int>(lesser(width, fits));
+    tokens_ = lesser(static_cast<int>(fits) / columns_, kTileTokens);
+    passes_ = static_cast<int>(ceil_div<int64_t>(width, columns_));
   }
 
   JAX_EP_ANYWHERE int size() const { return ceil_div(share_, tokens_) * passes_; }
 
   JAX_EP_ANYWHERE Tile operator[](int index) const {
     const int first = index / passes_ * tokens_;
-    const int64_t column = int64_t{index % passes_} * pitch_;
-    return {first, lesser(tokens_, share_ - first), column,
-            static_cast<int>(lesser<int64_t>(pitch_, width_ - column)), pitch_};
+    const int64_t column = int64_t{index % passes_} * columns_;
+    const int width = static_cast<int>(lesser<int64_t>(columns_, width_ - column));
+    return {first, lesser(tokens_, share_ - first), column, width, width * element_bytes_};
   }
 
+ private:
   // Keeps every index within a tile in 32 bits.
   static constexpr int64_t kMostBytes = 1 << 28;
 
- private:
-  int share_, tokens_, pitch_, passes_;
+  int share_, element_bytes_, tokens_, columns_, passes_;
   int64_t width_;
 };
-
-// The room for a tile is a multiple of kAlignment. A rank that is alone has no ring to fit.
-
-JAX_EP_ANYWHERE int64_t combine_room(const Layout& layout) {
-  return layout.ranks == 1 ? Tiling::kMostBytes : layout.section_bytes - kTileTokens;
-}
-
-// A dispatch has the whole slot, but stages little enough at a time that it is still in the L2
-// cache when the peers read it.
-JAX_EP_ANYWHERE int64_t dispatch_room(const Layout& layout) {
-  constexpr int64_t kStagedBytes = 128 << 10;
-  return layout.ranks == 1 ? Tiling::kMostBytes : lesser(layout.slot_bytes(), kStagedBytes);
-}
 
 }  // namespace jax_ep

@@ -6,6 +6,7 @@ import pytest
 
 import jax_ep
 from jax_ep._src import rendezvous
+from tests.job import Backend
 
 if not jax.distributed.is_initialized():
     jax.config.update("jax_platforms", "cpu")
@@ -16,14 +17,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        choices=["cuda", "host", "xla"],
-        help="what the conformance suite runs on (default: host and xla)",
+        help="what the conformance suite runs on: cuda, host or xla, and after a slash the ranks a "
+        "node, as in host/2 (default: host, host/3 and xla)",
     )
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", metafunc.config.getoption("backend") or ["host", "xla"])
+        names = metafunc.config.getoption("backend") or ["host", "host/3", "xla"]
+        metafunc.parametrize("backend", [Backend(name) for name in names], ids=names)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,16 @@ from tests import oracle
 AXIS = "expert"
 
 
+class Backend(str):
+    """A backend's name. Made from "host/2", it is "host", and stands for nodes of two ranks."""
+
+    def __new__(cls, text):
+        name, _, ranks_per_node = text.partition("/")
+        backend = super().__new__(cls, name)
+        backend.ranks_per_node = int(ranks_per_node) if ranks_per_node else None
+        return backend
+
+
 def make_mesh(shape, names, axis_type=AxisType.Auto):
     if math.prod(shape) > jax.device_count():
         pytest.skip(f"needs {math.prod(shape)} devices, and this job has {jax.device_count()}")
@@ -31,7 +41,8 @@ class Job:
         # A GPU's deadline is short, so that no kernel is still waiting when a failed run is ended.
         defaults = {"max_tokens": 64, "hidden": 64, "top_k": 4}
         defaults["timeout"] = 15 if backend == "cuda" else 120
-        jax_ep.init(self.mesh, axis_name, backend=backend, **defaults | sizes)
+        defaults["ranks_per_node"] = getattr(backend, "ranks_per_node", None)
+        jax_ep.init(self.mesh, axis_name, backend=str(backend), **defaults | sizes)
         assert jax_ep.info().backend == backend
         devices = enumerate(self.mesh.devices.flat)
         self.local = [i for i, device in devices if device.process_index == jax.process_index()]
@@ -100,7 +111,7 @@ class Job:
 
     def assert_combined(self, found, rows, plan, weights=None, wire=None):
         assert found.dtype == rows.dtype
-        bound = oracle.combine_bound(rows, plan, weights, wire)
+        bound = oracle.combine_bound(rows, plan, weights, wire, jax_ep.info().num_nodes or 1)
         self.assert_within(found, oracle.combine(rows, plan, weights), bound)
 
     def check_everything(self, ids, hidden, dtype=np.float32, wire=None, fused=False, **options):

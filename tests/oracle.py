@@ -105,12 +105,12 @@ def combine(rows, plan, weights=None):
     return y
 
 
-def combine_bound(rows, plan, weights=None, wire=None):
+def combine_bound(rows, plan, weights=None, wire=None, nodes=1):
     """The bound that docs/api.md states for the error of combine."""
     top_k = plan.row.shape[2]
     out, wire = jnp.finfo(rows.dtype), jnp.finfo(wire or rows.dtype)
     size = combine(np.abs(rows), plan, None if weights is None else np.abs(weights))
-    roundoff = (float(out.eps) + float(wire.eps)) / 2 + (top_k + 1) * 2.0**-24
+    roundoff = (float(out.eps) + min(nodes, 2) * float(wire.eps)) / 2 + (top_k + 1) * 2.0**-24
     return 1.01 * roundoff * size + (top_k + 1) * float(out.smallest_subnormal)
 
 

@@ -32,7 +32,7 @@ def test_the_cuda_module_imports_with_no_gpu_and_says_so_when_used():
 
 def test_a_build_without_cuda_says_how_to_get_it(monkeypatch, reloading):
     monkeypatch.setitem(sys.modules, "_jax_ep_cuda", None)
-    with pytest.raises(jax_ep.Error, match=r"no cuda backend.*with nvcc"):
+    with pytest.raises(jax_ep.Error, match=r"cuda module did not load.*with nvcc"):
         native.load("cuda")
 
 

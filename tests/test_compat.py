@@ -10,7 +10,7 @@ from tests.job import AXIS, Job, dense_round_trip, round_trip, round_trip_inputs
 
 def count_calls(job, function, name):
     text = job.jit(function).lower(*job.put(round_trip_inputs(job))).compile().as_text()
-    return text.count(f'custom_call_target="jax_ep_{name}"')
+    return text.count(f'custom_call_target="jax_ep_host_{name}"')
 
 
 def test_a_call_whose_result_is_unused_is_removed():

@@ -143,7 +143,7 @@ def test_a_group_that_spans_machines_falls_back(monkeypatch):
     init(mesh=make_mesh((2, 4), ("data", AXIS)))
     assert jax_ep.info().backend == "host"
     jax_ep.finalize()
-    with pytest.warns(UserWarning, match="spans 2 machines"):
+    with pytest.warns(UserWarning, match="spans several machines"):
         init()
     assert jax_ep.info().backend == "xla"
 
@@ -157,11 +157,11 @@ def test_ranks_that_share_a_gpu_divide_its_sms(ranks, gpus, num_sms, channels):
     options |= {"dtype": "bfloat16", "backend": "auto", "num_sms": num_sms, "timeout": 1}
     parsed = settings.parse(make_mesh((ranks,), (AXIS,)), AXIS, **options)
     places = [topology.Place("", str(rank % gpus), 132) for rank in range(ranks)]
-    assert topology.count_channels("cuda", parsed, ranks, places) == channels
+    assert topology.count_channels("cuda", parsed, places, None) == channels
 
 
 @pytest.mark.parametrize("channels", [16, 64])
 @pytest.mark.parametrize(("tokens", "megabytes"), [(128, 40), (4096, 640)])
 def test_the_buffer_of_eight_ranks_stays_small(channels, tokens, megabytes):
-    layout = native.load("host").Layout(8, channels, tokens, 8, 2 * 7168)
+    layout = native.load("host").Layout([[0] * 8], channels, tokens, 8, 2 * 7168)
     assert layout.total_bytes <= megabytes * 1e6

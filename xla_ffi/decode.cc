@@ -45,8 +45,10 @@ Element float_element(DataType type) {
   return Element::kFloat32;
 }
 
-Routing make_routing(const AnyBuffer& row_of, const AnyBuffer& gaps, int64_t capacity,
-                     const Layout& layout) {
+// `next()` gives the arrays in turn.
+template <class Next>
+Routing make_routing(Next next, int64_t capacity, const Layout& layout) {
+  const AnyBuffer row_of = next(), rank_of = next(), gaps = next();
   const int64_t tokens = dimension(row_of, 1, "row table"),
                 top_k = dimension(row_of, 2, "row table");
   const int64_t groups = dimension(gaps, 0, "gaps") - 1;
@@ -59,6 +61,7 @@ Routing make_routing(const AnyBuffer& row_of, const AnyBuffer& gaps, int64_t cap
           static_cast<int>(groups),
           static_cast<int>(capacity),
           ints(row_of, {layout.ranks, tokens, top_k}, "row table"),
+          ints(rank_of, {tokens, top_k}, "rank table"),
           ints(gaps, {groups + 1, 2}, "gaps")};
 }
 
@@ -84,8 +87,7 @@ int64_t Frame::attribute(const char* name) const {
 
 PlanCall decode_plan(Frame& frame, const Layout& layout) {
   PlanCall call{};
-  const AnyBuffer row_of = frame.result(), gaps = frame.result();
-  call.routing = make_routing(row_of, gaps, frame.attribute("capacity"), layout);
+  call.routing = make_routing([&] { return frame.result(); }, frame.attribute("capacity"), layout);
   const Routing& routing = call.routing;
   const int groups = routing.local_experts;
 
@@ -114,8 +116,7 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
 }
 
 Routing decode_routing(Frame& frame, const Layout& layout) {
-  const AnyBuffer row_of = frame.operand(), gaps = frame.operand();
-  return make_routing(row_of, gaps, frame.attribute("capacity"), layout);
+  return make_routing([&] { return frame.operand(); }, frame.attribute("capacity"), layout);
 }
 
 DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {

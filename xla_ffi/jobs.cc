@@ -28,6 +28,7 @@ Launch decode(Target target, Frame& frame, const Layout& layout) {
   }
   DispatchCall dispatch = decode_dispatch(frame, plan.routing);
   plan.fused = true;
+  plan.weighted = dispatch.weighted;
   plan.fingerprint = dispatch.fingerprint = make_fingerprint(
       Operation::kPlanAndDispatch, plan.routing.tokens,
       {static_cast<int64_t>(plan.fingerprint), static_cast<int64_t>(dispatch.fingerprint)});

@@ -23,10 +23,10 @@ std::map<std::string, XLA_FFI_Handler*> handlers();
 
 template <template <Target> class Handler>
 std::map<std::string, XLA_FFI_Handler*> name_handlers() {
-  return {{"jax_ep_plan", Handler<Target::kPlan>::call},
-          {"jax_ep_dispatch", Handler<Target::kDispatch>::call},
-          {"jax_ep_combine", Handler<Target::kCombine>::call},
-          {"jax_ep_plan_and_dispatch", Handler<Target::kPlanAndDispatch>::call}};
+  return {{"plan", Handler<Target::kPlan>::call},
+          {"dispatch", Handler<Target::kDispatch>::call},
+          {"combine", Handler<Target::kCombine>::call},
+          {"plan_and_dispatch", Handler<Target::kPlanAndDispatch>::call}};
 }
 
 }  // namespace jax_ep::xla_ffi

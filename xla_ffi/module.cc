@@ -1,9 +1,13 @@
 // The Python face of a backend. It is built once for each, under the name JAX_EP_MODULE.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "xla_ffi/jobs.h"
+#ifdef JAX_EP_NVSHMEM
+#include "csrc/nvshmem/heap.h"
+#endif
 
 namespace nb = nanobind;
 using namespace jax_ep;
@@ -12,12 +16,22 @@ namespace {
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-void connect(Endpoint& endpoint, const std::vector<nb::bytes>& addresses, int rank, int position,
-             double timeout) {
-  std::vector<std::string> strings;
-  for (const nb::bytes& address : addresses) strings.emplace_back(address.c_str(), address.size());
+void connect(Endpoint& endpoint, int rank, int position, const std::vector<nb::bytes>& addresses,
+             const std::vector<int>& nodes, const std::vector<int>& processes,
+             const std::vector<uintptr_t>& symmetric, int queues, double timeout) {
+  Membership membership{rank, position, {}, nodes, processes, symmetric, queues, timeout};
+  for (const nb::bytes& address : addresses) {
+    membership.addresses.emplace_back(address.c_str(), address.size());
+  }
   const nb::gil_scoped_release release;
-  endpoint.connect(strings, rank, position, timeout);
+  endpoint.connect(membership);
+}
+
+// `groups` gives the node of each rank of each group that is to have this layout.
+Layout make_layout(const std::vector<std::vector<int>>& groups, int channels, int max_tokens,
+                   int max_top_k, int64_t row_bytes) {
+  return Layout::make(groups.at(0).size(), channels, max_tokens, max_top_k, row_bytes,
+                      Extent::of(groups));
 }
 
 void bind(nb::module_& module) {
@@ -45,17 +59,26 @@ void bind(nb::module_& module) {
   });
   module.def("plan_scratch_words", plan_scratch_words);
 
+#ifdef JAX_EP_NVSHMEM
+  module.def("attach", heap::attach, without_gil);
+  module.def("heap_allocate", heap::allocate, without_gil);
+  module.def("heap_free", heap::release, without_gil);
+  module.def("heap_peer", heap::peer);
+#endif
+
   nb::class_<Layout>(module, "Layout")
-      .def(nb::new_(&Layout::make))
+      .def(nb::new_(&make_layout))
       .def_ro("total_bytes", &Layout::total_bytes);
 
   nb::class_<Endpoint>(module, "Endpoint")
       .def_static("obtain", &Endpoint::obtain, nb::rv_policy::reference)
       .def_static("all", &Endpoint::all, nb::rv_policy::reference)
-      .def("allocate", [](Endpoint& endpoint) { return to_bytes(endpoint.allocate()); })
+      .def("allocate", [](Endpoint& endpoint,
+                          uintptr_t symmetric) { return to_bytes(endpoint.allocate(symmetric)); })
       .def("connect", connect)
       .def("disconnect", &Endpoint::disconnect, without_gil)
       .def("release", &Endpoint::release, without_gil)
+      .def("traffic", &Endpoint::traffic, without_gil)
       .def("uses", &Endpoint::uses)
       .def("stop", &Endpoint::stop, without_gil)
       .def("fault", &Endpoint::fault, without_gil);

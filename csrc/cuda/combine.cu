@@ -1,5 +1,5 @@
-// Combine on the GPU. A warp sums a segment of a token's rows in registers, and writes the sum into
-// the owner's ring. The owner adds its own rows, unrounded, and then the others' sums by rank.
+// Combine on the GPU. A warp sums a segment of a token's rows in registers.
+#include "csrc/combining.h"
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/segment.cuh"
 #include "csrc/cuda/visits.cuh"
@@ -36,8 +36,11 @@ struct Sum {
   }
 };
 
-template <class T, class Wire, int N>
+template <class T, class W, int N>
 struct Mover {
+  using Row = T;
+  using Wire = W;
+
   __device__ __forceinline__ static void add_rows(const CombineCall& call, const Step<Team>& step,
                                                   const Visit& visit, Sum<N>& sum) {
     const VisitList& list = visit_list();
@@ -48,56 +51,55 @@ struct Mover {
     }
   }
 
-  __device__ static Wire* partial(std::byte* section, const Tile& tile, int i) {
-    return reinterpret_cast<Wire*>(section + kTileTokens) + i * tile.pitch;
-  }
-
-  __device__ __forceinline__ static void send_partials(const CombineCall& call,
-                                                       const Step<Team>& step) {
+  __device__ __forceinline__ static void send_sums(const CombineCall& call,
+                                                   const Step<Team>& step) {
     const auto admit = [&](Visit& visit) {
-      visit.peer = step.channel.section(visit.source, step.channel.rank(), step.number);
-      visit.peer[visit.i] = std::byte{visit.rows > 0};
+      const Section inbox = inbox_for(step, visit.source);
+      if (!inbox.base) return false;
+      inbox.place(visit.i) = visit.rows > 0 ? visit.i + 1 : 0;
+      visit.peer = inbox.row(visit.i + 1, step.tile);
       return visit.rows > 0;
     };
     const auto send = [&](const Visit& visit, int part) {
       Sum<N> sum(part, step.tile.width);
       add_rows(call, step, visit, sum);
-      sum.template store<Memory::kRing>(partial(visit.peer, step.tile, visit.i));
+      sum.template store<Memory::kRing>(reinterpret_cast<Wire*>(visit.peer));
     };
-    const Sources others{1, step.channel.layout().ranks - 1};
+    const Sources others{step.channel.rank() + 1, step.channel.layout().ranks - 1};
     for_each_visit(call, step, others, Segment<N>::count(step.tile.width), admit, send);
   }
 
-  // Adds the sums that other ranks sent for a token of this one. Lanes look at 32 ranks at a time.
-  __device__ __forceinline__ static void add_sent(const Step<Team>& step, const Visit& visit,
+  // Adds the sums that other ranks sent for the tile's token `i`. Lanes look in 32 inboxes at once.
+  __device__ __forceinline__ static void add_sent(const Inboxes& inboxes, const Tile& tile, int i,
                                                   Sum<N>& sum) {
-    const Layout& layout = step.channel.layout();
-    const auto section = [&](int writer) { return visit.peer + writer * layout.section_bytes; };
-    for (int first = 0; first < layout.ranks; first += kWarp) {
-      const int writer = first + lane();
-      const bool sent = writer < layout.ranks && writer != visit.source &&
-                        __ldcg(reinterpret_cast<const uint8_t*>(section(writer)) + visit.i) != 0;
-      for (unsigned left = __ballot_sync(kAllLanes, sent); left != 0; left &= left - 1) {
-        const Wire* row = partial(section(first + __ffs(left) - 1), step.tile, visit.i);
-        sum.template add<Memory::kRing>(row, 1.0f);
+    for (int first = 0; first < inboxes.count; first += kWarp) {
+      const int j = first + lane();
+      const std::byte* row =
+          j < inboxes.count && j != inboxes.own ? inboxes[j].find(i, tile) : nullptr;
+      for (unsigned left = __ballot_sync(kAllLanes, row != nullptr); left != 0; left &= left - 1) {
+        const uintptr_t next =
+            __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(row), __ffs(left) - 1);
+        sum.template add<Memory::kRing>(reinterpret_cast<const Wire*>(next), 1.0f);
       }
     }
   }
 
-  __device__ __forceinline__ static void add_partials(const CombineCall& call,
-                                                      const Step<Team>& step) {
+  template <class Out, class Target>
+  __device__ __forceinline__ static void add_up(const CombineCall& call, const Step<Team>& step,
+                                                int owner, const Inboxes& inboxes, Target target) {
     const auto admit = [&](Visit& visit) {
-      visit.peer = step.channel.slot(visit.source, step.number);
-      return true;
+      visit.peer = target(visit.i);
+      return visit.peer != nullptr;
     };
     const auto add = [&](const Visit& visit, int part) {
       Sum<N> sum(part, step.tile.width);
       add_rows(call, step, visit, sum);
-      add_sent(step, visit, sum);
-      T* y = reinterpret_cast<T*>(call.y) + step.token(visit.i) * call.width + step.tile.column;
-      sum.template store<Memory::kArray>(y);
+      add_sent(inboxes, step.tile, visit.i, sum);
+      Out* total = reinterpret_cast<Out*>(visit.peer);
+      owner == step.channel.rank() ? sum.template store<Memory::kArray>(total)
+                                   : sum.template store<Memory::kRing>(total);
     };
-    for_each_visit(call, step, Sources{0, 1}, Segment<N>::count(step.tile.width), admit, add);
+    for_each_visit(call, step, Sources{owner, 1}, Segment<N>::count(step.tile.width), admit, add);
   }
 };
 

@@ -3,6 +3,7 @@
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/segment.cuh"
 #include "csrc/cuda/visits.cuh"
+#include "csrc/dispatching.h"
 
 namespace jax_ep::gpu {
 namespace {
@@ -12,31 +13,25 @@ template <class T, int N>
 struct Stager {
   using Vectors = Vector<T, N>[kDepth];
 
-  __device__ static const T* own(const DispatchCall& call, const Step<Team>& step, int i) {
-    return reinterpret_cast<const T*>(call.x) + step.token(i) * call.width + step.tile.column;
-  }
-
-  __device__ static T* staged(const Step<Team>& step, int source, int i) {
-    return reinterpret_cast<T*>(step.channel.slot(source, step.number)) + i * step.tile.pitch;
-  }
-
   // Where entry `j` of a visit starts in an array of C rows.
   __device__ static int64_t row_at(const DispatchCall& call, const Step<Team>& step,
                                    const Visit& visit, int j) {
     return visit_list().row[visit.entry + j] * call.width + step.tile.column;
   }
 
-  __device__ __forceinline__ static void stage(const DispatchCall& call, const Step<Team>& step) {
+  __device__ __forceinline__ static void copy(const DispatchCall& call, const Step<Team>& step,
+                                              Section to, bool packed) {
     const int segments = Segment<N>::count(step.tile.width);
-    T* slot = staged(step, step.channel.rank(), 0);
     for (int item = threadIdx.x / kWarp; item < step.tile.tokens * segments;
          item += kThreads / kWarp) {
       const int i = item / segments;
+      std::byte* row = packed ? to.find(i, step.tile) : to.row(i + 1, step.tile);
+      if (!row) continue;
       const Segment<N> segment(item % segments, step.tile.width);
       Vectors x;
       // This rank's own rows are still to be made from x, so it is read as a ring is.
-      segment.template load<Memory::kRing>(x, own(call, step, i));
-      segment.template store<Memory::kRing>(x, slot + i * step.tile.pitch);
+      segment.template load<Memory::kRing>(x, reinterpret_cast<const T*>(own_token(call, step, i)));
+      segment.template store<Memory::kRing>(x, reinterpret_cast<T*>(row));
     }
   }
 
@@ -46,12 +41,10 @@ struct Stager {
                                                         const Step<Team>& step, int parts,
                                                         Work work) {
     const auto admit = [&](Visit& visit) {
-      const T* token = visit.source == step.channel.rank() ? own(call, step, visit.i)
-                                                           : staged(step, visit.source, visit.i);
-      visit.peer = reinterpret_cast<std::byte*>(const_cast<T*>(token));
-      return visit.rows > 0;
+      visit.peer = const_cast<std::byte*>(find_token(call, step, visit.source, visit.i));
+      return visit.rows > 0 && visit.peer;
     };
-    for_each_visit(call, step, {0, step.channel.layout().ranks}, parts, admit,
+    for_each_visit(call, step, {step.channel.rank(), step.channel.layout().ranks}, parts, admit,
                    [&](const Visit& visit, int part) {
                      work(visit, reinterpret_cast<const T*>(visit.peer), part);
                    });
@@ -135,7 +128,7 @@ struct DotMover : Stager<T, N> {
           if (call.weighted) Base::store_weighted(call, step, visit, j, segment, x);
         }
       }
-      float* dots = step.channel.dots(visit.source) + step.scalars(visit.i, call.routing.top_k);
+      float* dots = step.dots(visit.source, visit.i, call.routing.top_k);
       for (int j = lane(); j < visit.rows; j += kWarp) {
         float* total = dots + visit_list().choice[visit.entry + j];
         // Earlier columns were taken by this block, in earlier steps.

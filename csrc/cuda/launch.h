@@ -21,6 +21,10 @@ inline void check(cudaError_t status, const char* what) {
   throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
+// Makes a device current and leaves it so. Going back to the thread's former device would create a
+// context on GPU 0 in every process; XLA sets the context that it needs itself.
+inline void use(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
+
 // The widest access, of at most 16 bytes, that rows of `row_bytes` in all of `arrays` allow.
 inline int access_bytes(int64_t row_bytes, std::initializer_list<const void*> arrays) {
   uint64_t bits = row_bytes | 16;

@@ -1,7 +1,4 @@
 // Device memory, shared by CUDA IPC between processes and by peer access within one.
-//
-// Each function makes its device current and leaves it so. Going back to the thread's former device
-// would create a context on GPU 0 in every process; XLA sets the context that it needs itself.
 #include <cstring>
 
 #include "csrc/cuda/launch.h"
@@ -10,8 +7,7 @@ namespace jax_ep::backend {
 namespace {
 
 using gpu::check;
-
-void use(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
+using gpu::use;
 
 // Memsets and small copies may return before they are done.
 void finish() { check(cudaStreamSynchronize(nullptr), "waiting for a copy"); }
@@ -38,8 +34,7 @@ Allocation allocate(int device, int64_t bytes) {
       " bytes beside XLA's pool (XLA_PYTHON_CLIENT_MEM_FRACTION sets its size)";
   check(cudaMalloc(&data, round_up<int64_t>(bytes, 2 << 20)), what.c_str());
   Allocation allocation{static_cast<std::byte*>(data), bytes};
-  check(cudaMemset(data, 0, bytes), "zeroing the buffer");
-  finish();
+  zero(device, allocation.data, bytes);
   // Where there is no IPC the handle stays empty. That matters only to `map`, which says so.
   cudaIpcMemHandle_t handle;
   static_assert(sizeof(handle) <= sizeof(Handle));
@@ -82,6 +77,21 @@ void copy(int device, void* to, const void* from, int64_t bytes) {
   use(device);
   check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
   finish();
+}
+
+void zero(int device, std::byte* data, int64_t bytes) {
+  use(device);
+  check(cudaMemset(data, 0, bytes), "zeroing the buffer");
+  finish();
+}
+
+// NVSHMEM is the process's, and the kernels call it directly.
+std::unique_ptr<Network> open_network(const Allocation&, const Topology&, int,
+                                      const std::function<std::byte*(int)>&) {
+#ifndef JAX_EP_NVSHMEM
+  throw std::runtime_error("these kernels were built without a path between nodes");
+#endif
+  return nullptr;
 }
 
 void synchronize(int device) {

@@ -1,7 +1,7 @@
 // Planning on the GPU: one kernel for each phase of planning.h.
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/team.cuh"
-#include "csrc/exchange.h"
+#include "csrc/dispatching.h"
 #include "csrc/planning.h"
 
 namespace jax_ep::gpu {
@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kPiece)
     jax_ep_plan_number(const __grid_constant__ Group group, const __grid_constant__ PlanCall call) {
   __shared__ int counts[kMaxExperts + 1];
   if (blockIdx.x == 0) begin_plan<Block<kPiece>>(group, call);
-  const PlanArea area(group);
-  if (!Block<kPiece>::all(area.routes != nullptr)) return;
+  if (!Block<kPiece>::all(is_usable(*group.control))) return;
+  const PlanArea area = own_plan_area(group, call);
   const int choices = call.routing.tokens * call.routing.top_k;
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
   for (int piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kPiece)
     for (int e = threadIdx.x; e <= call.experts; e += kPiece) counts[e] = 0;
     __syncthreads();
     const int place = take_place(counts, row, lesser(kPiece, choices - piece * kPiece));
-    if (i < choices) area.routes[i] = make_route(row, place, call.experts);
+    if (i < choices) issue_ticket(call, area, i, row, place);
     // A thread reads only the counts that it will zero for the next piece.
     for (int e = threadIdx.x; e <= call.experts; e += kPiece) {
       area.counts[e * pieces + piece] = counts[e];

@@ -5,7 +5,7 @@
 #include <cuda/atomic>
 #include <cuda/ptx>
 
-#include "csrc/portable.h"
+#include "csrc/cuda/network.cuh"
 
 namespace jax_ep::gpu {
 
@@ -15,7 +15,7 @@ constexpr unsigned kAllLanes = ~0u;
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 
 template <int kSize>
-struct Block {
+struct Block : Network {
   __device__ static int thread() { return threadIdx.x; }
   __device__ static constexpr int size() { return kSize; }
   __device__ static void sync() { __syncthreads(); }

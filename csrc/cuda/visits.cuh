@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cuda/team.cuh"
-#include "csrc/exchange.h"
+#include "csrc/step.h"
 
 namespace jax_ep::gpu {
 
@@ -32,13 +32,14 @@ __device__ __forceinline__ VisitList& visit_list() {
   return list;
 }
 
-// `count` ranks, from the one at `distance` on. Neighbouring pairs differ in rank, so that the
-// warps of a block use all the links at once.
+// `count` ranks, from `first` on and round. Neighbouring pairs differ in rank, so that the warps of
+// a block use all the links at once.
 struct Sources {
-  int distance, count;
+  int first, count;
 
   __device__ int source(const Step<Team>& step, int pair) const {
-    return step.channel.peer(distance + pair % count);
+    const int rank = first + pair % count, ranks = step.channel.layout().ranks;
+    return rank < ranks ? rank : rank - ranks;
   }
   __device__ int token(int pair) const { return pair / count; }
 };
@@ -53,8 +54,7 @@ __device__ __forceinline__ void load_entries(const Call& call, const Step<Team>&
     const int pair = first + entry / routing.top_k, k = entry % routing.top_k;
     const int source = sources.source(step, pair), i = sources.token(pair);
     const int32_t row = __ldg(routing.row_of + routing.choice(source, step.token(i)) + k);
-    const float* weight = step.channel.weights(source) + step.scalars(i, routing.top_k) + k;
-    list.weight[entry] = call.weighted ? __ldcg(weight) : 1.0f;
+    list.weight[entry] = call.weighted ? __ldcg(step.weights(source, i, routing.top_k) + k) : 1.0f;
     list.row[entry] = row;
   }
 }

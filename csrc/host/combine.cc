@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "csrc/backend.h"
+#include "csrc/combining.h"
 #include "csrc/host/floats.h"
 #include "csrc/host/visits.h"
 
@@ -21,8 +22,11 @@ void store(const Sum& sum, T* row) {
   for (size_t h = 0; h < sum.size(); ++h) row[h] = T(sum[h]);
 }
 
-template <class T, class Wire>
+template <class T, class W>
 struct Mover {
+  using Row = T;
+  using Wire = W;
+
   // Sums this rank's rows of one of `owner`'s tokens. False if it has none.
   static bool sum_rows(const CombineCall& call, const Step<Team>& step, int owner, int i,
                        Sum& sum) {
@@ -36,34 +40,30 @@ struct Mover {
     return any;
   }
 
-  static Wire* partial(std::byte* section, const Tile& tile, int i) {
-    return reinterpret_cast<Wire*>(section + kTileTokens) + i * tile.pitch;
-  }
-
-  static void send_partials(const CombineCall& call, const Step<Team>& step) {
+  static void send_sums(const CombineCall& call, const Step<Team>& step) {
     Sum sum(step.tile.width);
-    for (int distance = 1; distance < step.channel.layout().ranks; ++distance) {
-      const int owner = step.channel.peer(distance);
-      std::byte* section = step.channel.section(owner, step.channel.rank(), step.number);
-      for (int i = 0; i < step.tile.tokens; ++i) {
+    for (int owner = 0; owner < step.channel.layout().ranks; ++owner) {
+      const Section inbox = inbox_for(step, owner);
+      for (int i = 0; inbox.base && i < step.tile.tokens; ++i) {
         const bool any = sum_rows(call, step, owner, i, sum);
-        section[i] = std::byte{any};
-        if (any) store(sum, partial(section, step.tile, i));
+        inbox.place(i) = any ? i + 1 : 0;
+        if (any) store(sum, reinterpret_cast<Wire*>(inbox.row(i + 1, step.tile)));
       }
     }
   }
 
-  static void add_partials(const CombineCall& call, const Step<Team>& step) {
-    const int rank = step.channel.rank();
+  template <class Out, class Target>
+  static void add_up(const CombineCall& call, const Step<Team>& step, int owner,
+                     const Inboxes& inboxes, Target target) {
     Sum sum(step.tile.width);
     for (int i = 0; i < step.tile.tokens; ++i) {
-      sum_rows(call, step, rank, i, sum);
-      for (int writer = 0; writer < step.channel.layout().ranks; ++writer) {
-        if (writer == rank) continue;
-        std::byte* section = step.channel.section(rank, writer, step.number);
-        if (section[i] != std::byte{0}) add_to(sum, partial(section, step.tile, i), 1.0f);
+      if (!target(i)) continue;
+      sum_rows(call, step, owner, i, sum);
+      for (int j = 0; j < inboxes.count; ++j) {
+        const std::byte* row = j == inboxes.own ? nullptr : inboxes[j].find(i, step.tile);
+        if (row) add_to(sum, reinterpret_cast<const Wire*>(row), 1.0f);
       }
-      store(sum, reinterpret_cast<T*>(call.y) + step.token(i) * call.width + step.tile.column);
+      store(sum, reinterpret_cast<Out*>(target(i)));
     }
   }
 };

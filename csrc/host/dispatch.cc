@@ -13,17 +13,10 @@ namespace {
 // T is std::byte for a plain copy.
 template <class T>
 struct Mover {
-  static const T* own(const DispatchCall& call, const Step<Team>& step, int i) {
-    return reinterpret_cast<const T*>(call.x) + step.token(i) * call.width + step.tile.column;
-  }
-
-  static T* staged(const Step<Team>& step, int source, int i) {
-    return reinterpret_cast<T*>(step.channel.slot(source, step.number)) + i * step.tile.pitch;
-  }
-
-  static void stage(const DispatchCall& call, const Step<Team>& step) {
+  static void copy(const DispatchCall& call, const Step<Team>& step, Section to, bool packed) {
     for (int i = 0; i < step.tile.tokens; ++i) {
-      std::copy_n(own(call, step, i), step.tile.width, staged(step, step.channel.rank(), i));
+      std::byte* row = packed ? to.find(i, step.tile) : to.row(i + 1, step.tile);
+      if (row) std::copy_n(own_token(call, step, i), step.tile.bytes, row);
     }
   }
 
@@ -35,7 +28,8 @@ struct Mover {
 
   static void deliver_token(const DispatchCall& call, const Step<Team>& step, int source, int i) {
     const int width = step.tile.width;
-    const T* x = source == step.channel.rank() ? own(call, step, i) : staged(step, source, i);
+    const T* x = reinterpret_cast<const T*>(find_token(call, step, source, i));
+    if (!x) return;
     for_each_row(call, step, source, i, [&](int k, int64_t row, [[maybe_unused]] float weight) {
       const int64_t at = row * call.width + step.tile.column;
       if constexpr (std::is_same_v<T, std::byte>) {
@@ -49,7 +43,7 @@ struct Mover {
           const T* probe = reinterpret_cast<const T*>(call.probe) + at;
           float dot = 0;
           for (int h = 0; h < width; ++h) dot += float(x[h]) * float(probe[h]);
-          step.channel.dots(source)[step.scalars(i, call.routing.top_k) + k] += dot;
+          step.dots(source, i, call.routing.top_k)[k] += dot;
         }
       }
     });

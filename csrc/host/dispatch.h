@@ -1,6 +1,6 @@
 #pragma once
 
-#include "csrc/exchange.h"
+#include "csrc/dispatching.h"
 
 namespace jax_ep::host {
 

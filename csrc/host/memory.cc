@@ -78,6 +78,8 @@ void allow_access(int, int) {}
 
 void copy(int, void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
+void zero(int, std::byte* data, int64_t bytes) { std::memset(data, 0, bytes); }
+
 // A call on the host has ended when it returns.
 void synchronize(int) {}
 

@@ -10,14 +10,14 @@ namespace {
 
 void number_choices(const Group& group, const PlanCall& call) {
   begin_plan<host::Team>(group, call);
-  const PlanArea area(group);
-  if (!area.routes) return;
+  if (!is_usable(*group.control)) return;
+  const PlanArea area = own_plan_area(group, call);
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
   std::fill_n(area.counts, (call.experts + 1) * pieces, 0);
   for (int i = 0; i < call.routing.tokens * call.routing.top_k; ++i) {
     const int row = count_row(call.ids[i], call.experts);
     const int place = row < 0 ? 0 : area.counts[row * pieces + i / kPiece]++;
-    area.routes[i] = make_route(row, place, call.experts);
+    issue_ticket(call, area, i, row, place);
   }
 }
 

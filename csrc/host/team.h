@@ -6,6 +6,8 @@
 #include <cstring>
 #include <thread>
 
+#include "csrc/host/network.h"
+
 namespace jax_ep::host {
 
 struct Team {
@@ -31,6 +33,16 @@ struct Team {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
   }
+
+  static constexpr bool kHasNetwork = true;
+  static void put_with_signal(Control& control, int channel, int to, void* target,
+                              const void* source, int64_t bytes, uint64_t* word, uint64_t value) {
+    auto& network = *static_cast<TestNetwork*>(static_cast<backend::Network*>(control.network));
+    if (network.put_with_signal(channel, to, target, source, bytes, word, value)) return;
+    if (swap_if(&control.fault.kind, 0, uint32_t(FaultKind::kStrayPut)) == 0)
+      control.fault.peer = to;
+  }
+  static bool test_signal(uint64_t* word, uint64_t value) { return load_acquire(word) >= value; }
 
   static uint64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

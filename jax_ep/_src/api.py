@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ep._src import checks, operands, runtime
-from jax_ep._src.backends.base import Array, MoveSpec, Routing
+from jax_ep._src.backends.base import Array, MoveSpec, Routing, split_routing
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.group import AxisName, Group
 from jax_ep._src.plan import Plan
@@ -113,10 +113,8 @@ def combine(
         raise ArgumentError(f"wire is {wire} but rows is {rows.dtype}; pass None or jnp.float32")
     spec = MoveSpec(capacity, checks.flag("zero_tail", zero_tail), float_wire=wire != rows.dtype)
     scale = operands.weights_for(weights, plan._row_of.shape[1:])
-    row_of, gaps, flat, scale = operands.varying(
-        group, plan._row_of, plan._gaps, leaf.flat(), scale
-    )
-    y = exchange.combine(Routing(row_of, gaps), [(flat, scale)], group=group, spec=spec)
+    routing, (flat, scale) = _with_routing(group, plan, leaf.flat(), scale)
+    y = exchange.combine(routing, [(flat, scale)], group=group, spec=spec)
     return leaf.restore(y)
 
 
@@ -155,6 +153,10 @@ def _as_plan(arrays: Sequence[Array], group: Group) -> Plan:
     return Plan(*fields)
 
 
+def _with_routing(group: Group, plan: Plan, *arrays: Any) -> tuple[Routing, Sequence[Any]]:
+    return split_routing(operands.varying(group, plan._row_of, plan._rank_of, plan._gaps, *arrays))
+
+
 def _dispatch_spec(capacity: int, zero_tail: Any, wire: Any, quantize: Any) -> MoveSpec:
     checks.absent("wire", wire, "compression for dispatch")
     checks.absent("quantize", quantize, "quantisation")
@@ -178,9 +180,7 @@ def _dispatch_each(
 ) -> list[Array]:
     results = []
     for leaf, scale in zip(leaves, scales, strict=True):
-        row_of, gaps, x, scale = operands.varying(
-            group, plan._row_of, plan._gaps, leaf.flat(), scale
-        )
-        rows, _ = exchange.dispatch(Routing(row_of, gaps), x, scale, None, group=group, spec=spec)
+        routing, (x, weights) = _with_routing(group, plan, leaf.flat(), scale)
+        rows, _ = exchange.dispatch(routing, x, weights, None, group=group, spec=spec)
         results.append(leaf.restore(rows))
     return results

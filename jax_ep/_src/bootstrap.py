@@ -7,11 +7,14 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
-from jax_ep._src import native, rendezvous, topology
+from jax_ep._src import native, nvshmem, rendezvous, topology
 from jax_ep._src.errors import ArgumentError, StateError
 from jax_ep._src.group import Group, positions_by_group
+from jax_ep._src.rendezvous import StepError
 from jax_ep._src.settings import Settings
 
 
@@ -23,7 +26,21 @@ class Connection:
     group: Group
     channels: int = 0
     buffer_bytes: int = 0
+    nodes: int | None = None  # The most that a group spans.
+    queue_pairs: int | None = None
     endpoints: tuple[Any, ...] = ()  # Of this process's devices.
+    heap: tuple[nvshmem.Session, int] | None = None  # The buffer, if it is NVSHMEM's.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    """A mesh, and where its devices are."""
+
+    backend: str
+    mesh: Mesh
+    settings: Settings
+    groups: np.ndarray
+    places: list[topology.Place]
 
 
 class _Unusable(StateError):
@@ -54,23 +71,29 @@ def connect(mesh: Mesh, settings: Settings) -> Connection:
     return Connection(settings, settings.group("xla"))
 
 
-def disconnect(endpoints: Collection[Any], timeout: float) -> None:
+def disconnect(
+    endpoints: Collection[Any], heaps: Collection[tuple[nvshmem.Session, int]], timeout: float
+) -> None:
     """Frees the buffers, once no process has them mapped."""
-    troubles = []
+    troubles, has_failed = [], False
     for endpoint in endpoints:
         try:
+            has_failed |= bool(endpoint.fault())
             endpoint.disconnect()
         except RuntimeError as error:
             troubles.append(str(error))
-    unmapped = False
+    states = [(True, True)]
     try:
-        unmapped = all(rendezvous.all_gather(not troubles, timeout, "finalize()"))
+        states = rendezvous.all_gather((bool(troubles), has_failed), timeout, "finalize()")
     finally:
         # Freeing memory that a peer has mapped is undefined in CUDA, so then it stays until exit.
         for endpoint in endpoints:
-            endpoint.release(unmapped)
+            endpoint.release(not any(is_mapped for is_mapped, _ in states))
     if troubles:
         raise StateError(f"finalize() could not free the buffers: {troubles[0]}")
+    # After a fault a put may still be on its way, and NVSHMEM's free may never return.
+    for session, address in [] if np.any(states) else heaps:
+        session.free(address)
 
 
 def _agree(settings: Settings) -> None:
@@ -86,63 +109,115 @@ def _agree(settings: Settings) -> None:
             raise ArgumentError(f"{'; '.join(differences)}; give init() the same on every process")
 
 
-def _on_every_device(
-    mesh: Mesh, timeout: float, step: Callable[[int, Any], Any], failure: type[StateError]
-) -> list[Any]:
-    """`step(position, device)` for each device, run by its process. If one fails, all raise."""
-    try:
-        devices = enumerate(mesh.devices.flat)
-        mine: dict[str, Any] = {"done": {i: step(i, d) for i, d in devices if topology.is_local(d)}}
-    except RuntimeError as error:
-        mine = {"error": str(error)}
-    results = {}
-    for process, theirs in enumerate(rendezvous.all_gather(mine, timeout, "init()")):
-        if "error" in theirs:
-            raise failure(f"on process {process}, {theirs['error']}")
-        results.update(theirs["done"])
-    return [results[str(position)] for position in range(mesh.size)]
+def _on_every_device(mesh: Mesh, timeout: float, step: Callable[[int, Any], Any]) -> list[Any]:
+    """`step(position, device)` for each device, run by its process."""
 
+    def on_mine() -> dict[int, Any]:
+        return {i: step(i, d) for i, d in enumerate(mesh.devices.flat) if topology.is_local(d)}
 
-def _key(settings: Settings, channels: int, buffer_bytes: int) -> int:
-    sizes = (settings.group("any"), settings.row_bytes, channels, buffer_bytes)
-    return int.from_bytes(hashlib.sha256(repr(sizes).encode()).digest()[:7], "little")
+    found = {
+        k: v for part in rendezvous.on_every_process(on_mine, timeout) for k, v in part.items()
+    }
+    return [found[str(position)] for position in range(mesh.size)]
 
 
 def _connect_natively(backend: str, mesh: Mesh, settings: Settings) -> Connection:
-    groups = positions_by_group(mesh, settings.axis_name)
-    ranks, timeout = groups.shape[1], settings.timeout
-
     def locate(_: int, device: Any) -> tuple[Any, ...]:
         return dataclasses.astuple(topology.locate(backend, device))
 
-    places = [
-        topology.Place(*place) for place in _on_every_device(mesh, timeout, locate, _Unusable)
-    ]
-    if reason := topology.border(settings, groups, places):
-        raise _Unusable(reason)
+    try:
+        places = [topology.Place(*p) for p in _on_every_device(mesh, settings.timeout, locate)]
+    except StepError as error:
+        raise _Unusable(str(error)) from None
+    site = _Site(backend, mesh, settings, positions_by_group(mesh, settings.axis_name), places)
 
-    module = native.load(backend)
-    channels = topology.count_channels(backend, settings, ranks, places)
-    layout = module.Layout(ranks, channels, settings.max_tokens, settings.top_k, settings.row_bytes)
-    key = _key(settings, channels, layout.total_bytes)
-    endpoints = {}
+    machines = _find_nodes(site, lambda a, b: places[a].machine == places[b].machine)
+    if backend == "host":
+        if any(len({places[p].machine for p in group}) > 1 for group in site.groups):
+            raise _Unusable("a group spans several machines, and the host backend serves one")
+        return _link(site, machines, None)
+
+    reason = "a group spans several nodes"
+    if not np.any(machines):
+        try:
+            return _link(site, machines, None)
+        except _Unusable as error:
+            reason = str(error)
+    try:
+        session = nvshmem.session(settings.queue_pairs, settings.timeout)
+    except StepError as error:
+        raise _Unusable(f"{reason}, and {error}") from None
+    process = [device.process_index for device in mesh.devices.flat]
+    return _link(
+        site, _find_nodes(site, lambda a, b: process[b] in session.reach[process[a]]), session
+    )
+
+
+def _find_nodes(site: _Site, maps: Callable[[int, int], bool]) -> list[list[int]]:
+    return topology.find_nodes(site.mesh, site.groups, site.settings.ranks_per_node, maps)
+
+
+def _queue_pairs(settings: Settings, session: nvshmem.Session | None) -> int:
+    wanted = settings.queue_pairs
+    in_force = session.queue_pairs if session else nvshmem.queue_pairs_in_force(wanted)
+    if wanted not in (None, in_force):
+        warnings.warn(
+            f"queue_pairs is {wanted}, but NVSHMEM's environment variables, or its start in an "
+            f"earlier init(), have set {in_force}",
+            stacklevel=7,
+        )
+    return in_force
+
+
+def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) -> Connection:
+    """Allocates the buffers, and maps those of each node. `nodes[group][rank]` numbers them."""
+    settings, timeout = site.settings, site.settings.timeout
+    name = "nvshmem" if session else site.backend
+    module = native.load(name)
+    most_nodes = int(np.max(nodes)) + 1
+    queues = _queue_pairs(settings, session) if most_nodes > 1 else None
+    channels = topology.count_channels(site.backend, settings, site.places, queues)
+    layout = module.Layout(nodes, channels, settings.max_tokens, settings.top_k, settings.row_bytes)
+    sizes = (settings.group(name), settings.row_bytes, channels, nodes, layout.total_bytes)
+    key = int.from_bytes(hashlib.sha256(repr(sizes).encode()).digest()[:7], "little")
+    heap, endpoints = 0, {}
 
     def allocate(position: int, device: Any) -> str:
         endpoints[position] = module.Endpoint.obtain(key, topology.ordinal(device), layout)
-        return endpoints[position].allocate().hex()
+        return endpoints[position].allocate(heap).hex()
 
     def map_peers(position: int, _: Any) -> None:
-        (group,), (rank,) = (groups == position).nonzero()
-        peers = [bytes.fromhex(addresses[peer]) for peer in groups[group]]
-        endpoints[position].connect(peers, int(rank), position, timeout)
+        group, rank = np.argwhere(site.groups == position)[0].tolist()
+        peers = [bytes.fromhex(addresses[peer]) for peer in site.groups[group]]
+        processes = [device.process_index for device in site.mesh.devices.flat[site.groups[group]]]
+        mapped = [module.heap_peer(heap, process) for process in processes] if session else []
+        endpoints[position].connect(
+            rank, position, peers, nodes[group], processes, mapped, queues or 1, timeout
+        )
 
+    addresses: list[str] = []
     try:
-        addresses = _on_every_device(mesh, timeout, allocate, StateError)
-        _on_every_device(mesh, timeout, map_peers, _Unusable)
-    except StateError:
+        if session:
+            heaps = rendezvous.on_every_process(
+                lambda: session.allocate(layout.total_bytes), timeout
+            )
+            heap = heaps[jax.process_index()]
+        addresses = _on_every_device(site.mesh, timeout, allocate)
+        _on_every_device(site.mesh, timeout, map_peers)
+    except StateError as error:
         with contextlib.suppress(StateError):  # The first error says more.
-            disconnect(endpoints.values(), timeout)
+            disconnect(endpoints.values(), [], timeout)
+        if addresses and isinstance(error, StepError):
+            raise _Unusable(str(error)) from None
         raise
-    native.register_handlers(backend)
-    group = settings.group(backend, key)
-    return Connection(settings, group, channels, layout.total_bytes, tuple(endpoints.values()))
+    native.register_handlers(name)
+    return Connection(
+        settings,
+        dataclasses.replace(settings.group(site.backend), module=name, key=key),
+        channels,
+        layout.total_bytes,
+        most_nodes,
+        queues and min(queues, channels),
+        tuple(endpoints.values()),
+        (session, heap) if session else None,
+    )

@@ -22,6 +22,8 @@ class Group:
     axes: tuple[str, ...]
     max_tokens: int
     top_k: int
+    # The native module that serves it; none on `xla`.
+    module: str = ""
     # With a device, this names an endpoint. It is the same in every process and every run with
     # these sizes, so compiled programs can be cached. 0 on `xla`.
     key: int = 0

@@ -1,4 +1,4 @@
-"""Loads the native modules, one for each FFI backend."""
+"""Loads the native modules: `host`, `cuda`, and `nvshmem`, which is `cuda` with a network."""
 
 import functools
 import importlib
@@ -10,7 +10,11 @@ import jaxlib.version
 
 from jax_ep._src.errors import StateError
 
-_XLA_PLATFORMS = {"cuda": "CUDA", "host": "cpu"}
+_CURES = {
+    "host": "run `pip install .`",
+    "cuda": "run `pip install .` with nvcc on the PATH",
+    "nvshmem": "run `pip install .` with nvcc on the PATH, and without JAX_EP_NVSHMEM=OFF",
+}
 
 
 def _release(version: str) -> list[int]:
@@ -18,14 +22,12 @@ def _release(version: str) -> list[int]:
 
 
 @functools.cache
-def load(backend: str) -> ModuleType:
-    """The native module of `backend`."""
+def load(name: str) -> ModuleType:
     try:
-        module = importlib.import_module(f"_jax_ep_{backend}")
+        module = importlib.import_module(f"_jax_ep_{name}")
     except ImportError as error:
-        where = " with nvcc on the PATH" if backend == "cuda" else ""
         raise StateError(
-            f"this installation has no {backend} backend ({error}); run `pip install .`{where}"
+            f"jax-ep's {name} module did not load ({error}); {_CURES[name]}"
         ) from error
     if _release(module.JAXLIB_HEADERS) > _release(jaxlib.version.__version__):
         raise StateError(
@@ -41,6 +43,11 @@ def limits() -> ModuleType:
 
 
 @functools.cache
-def register_handlers(backend: str) -> None:
-    for name, handler in load(backend).handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform=_XLA_PLATFORMS[backend])
+def register_handlers(name: str) -> None:
+    for operation, handler in load(name).handlers().items():
+        platform = "cpu" if name == "host" else "CUDA"
+        jax.ffi.register_ffi_target(target(name, operation), handler, platform=platform)
+
+
+def target(name: str, operation: str) -> str:
+    return f"jax_ep_{name}_{operation}"

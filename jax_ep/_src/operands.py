@@ -73,11 +73,12 @@ def group_of(caller: str, plan: Any) -> Group:
     if not isinstance(plan, Plan):
         raise ArgumentTypeError(f"plan is a {type(plan).__name__}; pass what jax_ep.plan returned")
     group = runtime.current_group(caller, plan._axes)
-    arrays = [checks.array("plan", array) for array in (plan._row_of, plan._gaps, plan.row_expert)]
-    row_of, gaps, _ = arrays
+    leaves = (plan._row_of, plan._rank_of, plan._gaps, plan.row_expert)
+    row_of, rank_of, gaps, row_expert = arrays = [checks.array("plan", leaf) for leaf in leaves]
     if (
-        [(x.ndim, x.dtype) for x in arrays] != [(3, jnp.int32), (2, jnp.int32), (1, jnp.int32)]
-        or row_of.shape[0] != group.ranks
+        any(array.dtype != jnp.int32 for array in arrays)
+        or (rank_of.ndim, row_expert.ndim) != (2, 1)
+        or row_of.shape != (group.ranks, *rank_of.shape)
         or gaps.shape != (plan.group_sizes.size + 1, 2)
     ):
         raise ArgumentError(

@@ -23,6 +23,7 @@ class Plan:
     """
 
     _row_of: jax.Array  # [R, T, K]: this rank's row for each choice of each rank, or -1.
+    _rank_of: jax.Array  # [T, K]: the rank that each of this rank's choices is for, or -1.
     _gaps: jax.Array  # [L + 1, 2]: the bounds of each group's padding, and then of the tail.
     group_sizes: jax.Array
     counts: jax.Array

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,23 @@ from jax_ep._src import compat
 from jax_ep._src.errors import StateError
 
 _rounds = itertools.count()
+
+
+class StepError(StateError):
+    """A step failed on one of the processes, and all of them know."""
+
+
+def on_every_process(step: Callable[[], Any], timeout: float) -> list[Any]:
+    """What `step()` returns on each process. If it raises on one, all raise the same StepError."""
+    try:
+        mine = {"result": step()}
+    except Exception as error:  # Whatever it is, the others must not be left waiting.
+        mine = {"error": str(error)}
+    answers = all_gather(mine, timeout, "init()")
+    for process, answer in enumerate(answers):
+        if "error" in answer:
+            raise StepError(f"on process {process}, {answer['error']}")
+    return [answer["result"] for answer in answers]
 
 
 def all_gather(value: Any, timeout: float, purpose: str) -> list[Any]:

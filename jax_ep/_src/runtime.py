@@ -36,11 +36,15 @@ class Info:
       backend: "cuda", "host" or "xla". With several groups, that of the first.
       buffer_bytes: the memory that a rank holds outside XLA's pool, for all its groups.
       num_sms: the most SMs that a kernel of the first group takes; None off the `cuda` backend.
+      num_nodes: the most nodes that the first group spans; None on `xla`, which does not know.
+      queue_pairs: the queue pairs to each peer that are in force; None within one node.
     """
 
     backend: str
     buffer_bytes: int
     num_sms: int | None
+    num_nodes: int | None
+    queue_pairs: int | None
 
 
 def init(
@@ -70,9 +74,10 @@ def init(
       top_k: the most choices a token.
       dtype: the usual dtype of a token. It only sizes the buffers, too.
       backend: "cuda", "host", "xla", or "auto" for the fastest that works.
-      ranks_per_node: overrides the detected topology. A group of several nodes runs on `xla` alone.
+      ranks_per_node: also counts each run of so many devices as a node of its own. Ranks of
+        different nodes talk by the network alone.
       num_sms: the most SMs that a kernel may take.
-      queue_pairs: for the network between nodes. It has no effect within a node.
+      queue_pairs: how many the network uses to each peer. It has no effect within a node.
       timeout: the seconds that a rank waits for a peer, here and in every call.
     """
     settings = settings_lib.parse(
@@ -110,7 +115,7 @@ def _add(mesh: Mesh, settings: Settings) -> None:
     connection = bootstrap.connect(mesh, settings)
     group = connection.group
     if twins and group != twins[0].group:
-        bootstrap.disconnect(connection.endpoints, settings.timeout)
+        bootstrap.disconnect(connection.endpoints, _heaps([connection]), settings.timeout)
         raise ArgumentError(
             "mesh has the shape and axis names of an earlier one, but its devices need another "
             "backend or layout, and a trace cannot tell the two apart; rename an axis"
@@ -127,7 +132,6 @@ def _add(mesh: Mesh, settings: Settings) -> None:
 
 def _require_fit(settings: Settings, first: Connection) -> None:
     had, group = first.settings, first.group
-    splits = settings.ranks_per_node is not None and settings.ranks_per_node < group.ranks
     misfits = {
         "max_tokens": settings.max_tokens > had.max_tokens,
         "top_k": settings.top_k > had.top_k,
@@ -135,7 +139,7 @@ def _require_fit(settings: Settings, first: Connection) -> None:
         "dtype": settings.row_bytes > had.row_bytes,
         "backend": settings.backend not in ("auto", group.backend),
         "num_sms": settings.num_sms is not None and settings.num_sms < first.channels,
-        "ranks_per_node": splits and group.backend != "xla",
+        "ranks_per_node": settings.ranks_per_node not in (None, had.ranks_per_node),
     }
     for name in (name for name, misfit in misfits.items() if misfit):
         raise ArgumentError(
@@ -179,8 +183,18 @@ def current_group(caller: str, axis_name: Any) -> Group:
 
 def _endpoints() -> list[Any]:
     """Freed ones too, since a stale CUDA graph may call them."""
-    backends = {c.group.backend for c in _connections} - {"xla"}
-    return [e for backend in backends for e in native.load(backend).Endpoint.all()]
+    modules = {c.group.module for c in _connections} - {""}
+    return [e for module in modules for e in native.load(module).Endpoint.all()]
+
+
+def _heaps(connections: list[Connection]) -> list[Any]:
+    return [c.heap for c in connections if c.heap]
+
+
+def bytes_between_nodes() -> int:
+    """What this process's ranks have sent to other nodes since `init`, as the kernels count it."""
+    compat.drain_ordered_calls()
+    return sum(sum(e.traffic()[0]) for c in _connections for e in c.endpoints)
 
 
 def _faults() -> list[str]:
@@ -219,19 +233,21 @@ def info() -> Info:
             held.update(dict.fromkeys(connection.settings.mesh_devices, connection.buffer_bytes))
         first = _connections[0]
         num_sms = first.channels if first.group.backend == "cuda" else None
-        return Info(first.group.backend, max(held.values()), num_sms)
+        return Info(
+            first.group.backend, max(held.values()), num_sms, first.nodes, first.queue_pairs
+        )
 
 
 def finalize() -> None:
     """Frees all that `init` set up. Every process calls it; `init` may follow."""
     with _lock:
         _log_unreported_faults()
-        endpoints = _endpoints()
+        endpoints, heaps = _endpoints(), _heaps(_connections)
         timeouts = [c.settings.timeout for c in _connections if c.group.backend != "xla"]
         _connections.clear()
         _reported.clear()
         if timeouts:
-            bootstrap.disconnect(endpoints, max(timeouts))
+            bootstrap.disconnect(endpoints, heaps, max(timeouts))
 
 
 def stop_waiting() -> None:

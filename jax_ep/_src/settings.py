@@ -37,8 +37,8 @@ class Settings:
     def row_bytes(self) -> int:
         return self.hidden * jax.numpy.dtype(self.dtype).itemsize
 
-    def group(self, backend: str, key: int = 0) -> Group:
-        return Group(backend, self.mesh_shape, self.axis_name, self.max_tokens, self.top_k, key)
+    def group(self, backend: str) -> Group:
+        return Group(backend, self.mesh_shape, self.axis_name, self.max_tokens, self.top_k)
 
 
 def _optional(name: str, value: Any) -> int | None:

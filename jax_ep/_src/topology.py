@@ -1,4 +1,4 @@
-"""What the machines allow: whether a native backend can serve a mesh, and on how many channels."""
+"""What the machines allow: the backend that can serve a mesh, its nodes and its channels."""
 
 import collections
 import dataclasses
@@ -6,10 +6,12 @@ import os
 import pathlib
 import re
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_ep._src import native
 from jax_ep._src.errors import StateError
@@ -59,29 +61,54 @@ def locate(backend: str, device: Any) -> Place:
     return Place(_machine(), identity.hex(), sms)
 
 
-def border(settings: Settings, groups: np.ndarray, places: list[Place]) -> str | None:
-    """Says why a group does not lie in one node, if one does not."""
-    lack = "and this version has no path between nodes"
-    if settings.ranks_per_node is not None and settings.ranks_per_node < groups.shape[1]:
-        return f"ranks_per_node={settings.ranks_per_node} splits a group into several nodes, {lack}"
-    for positions in groups:
-        if (machines := len({places[position].machine for position in positions})) > 1:
-            return f"a group spans {machines} machines, {lack}"
-    return None
+def find_nodes(
+    mesh: Mesh, groups: np.ndarray, ranks_per_node: int | None, maps: Callable[[int, int], bool]
+) -> list[list[int]]:
+    """For each group, each rank's node: a set of ranks that all map each other's memory.
+
+    `maps(a, b)` goes by positions in the mesh. `ranks_per_node` also draws a border after so many
+    of the mesh's devices, in the order of their processes and ids.
+    """
+    devices = list(mesh.devices.flat)
+    order = sorted(range(mesh.size), key=lambda p: (devices[p].process_index, devices[p].id))
+    part = {position: i // (ranks_per_node or mesh.size) for i, position in enumerate(order)}
+
+    def number(group: list[int]) -> list[int]:
+        nodes: list[list[int]] = []
+
+        def place(a: int) -> int:
+            for index, node in enumerate(nodes):
+                if all(part[a] == part[b] and maps(a, b) and maps(b, a) for b in node):
+                    node.append(a)
+                    return index
+            nodes.append([a])
+            return len(nodes) - 1
+
+        return [place(position) for position in group]
+
+    return [number(group) for group in groups.tolist()]
 
 
-def count_channels(backend: str, settings: Settings, ranks: int, places: list[Place]) -> int:
-    """On `cuda` a channel is a block that takes an SM. The host serves its channels in turn."""
+def count_channels(
+    backend: str, settings: Settings, places: list[Place], queues: int | None
+) -> int:
+    """On `cuda` a channel is a block that takes an SM. The host serves its channels in turn.
+
+    `queues` is the network's, or None if no group spans nodes.
+    """
     if backend == "host":
-        most = settings.num_sms or 1
+        most = settings.num_sms or queues or 1
     else:
+        is_alone = settings.group(backend).ranks == 1
+        spare = 0 if is_alone else _SPARE_SMS
         # Ranks that wait for each other on one GPU must all be resident.
         sharers = collections.Counter(place.gpu for place in places)
-        spare = _SPARE_SMS if ranks > 1 else 0
         fit = min((place.sms - spare) // sharers[place.gpu] for place in places)
-        # Links, not SMs, bound a rank with peers, and half of a GPU is plenty to fill them.
-        half = (min(place.sms for place in places) - spare) // 2
-        most = min(fit, settings.num_sms or (half if ranks > 1 else fit))
+        # Links, not SMs, bound a rank with peers. A network needs fewer SMs still, and fewer
+        # channels have larger messages.
+        fraction = 1 if is_alone else 2 if queues is None else 4
+        enough = (min(place.sms for place in places) - spare) // fraction
+        most = min(fit, settings.num_sms or enough)
     return max(1, min(most, native.limits().MAX_CHANNELS))
 
 

@@ -28,6 +28,14 @@ def several_ranks():
         pytest.skip("needs a peer")
 
 
+def fault():
+    try:
+        jax_ep.check()
+    except jax_ep.Error as error:
+        return str(error)
+    return ""
+
+
 def run_unchecked(job, function, *inputs):
     """Compiles everywhere first, so that a short deadline is not spent on waiting for that."""
     inputs = job.put(inputs)
@@ -47,9 +55,10 @@ def test_a_rank_that_skips_a_call_is_named_after_the_timeout(native_backend, sev
 
     y = run_unchecked(job, all_but_the_last, *inputs)
     assert np.isnan(y[np.array(job.local) != last]).all()
-    if job.local != [last]:
-        with pytest.raises(jax_ep.Error, match=f"waited 3 s for rank {last} in plan of 12 tokens"):
-            jax_ep.check()
+    faults = "\n".join(rendezvous.all_gather(fault(), 600, "the test"))
+    assert f"waited 3 s for rank {last} in plan of 12 tokens" in faults
+    # Across nodes, some ranks wait for the one that forwards for it.
+    assert faults.count("waited 3 s for rank") == last
 
     jax_ep.finalize()
     job = Job(native_backend)
@@ -120,7 +129,7 @@ def test_a_corrupted_plan_causes_no_stray_access(native_backend):
         plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
         far = jnp.where(plan._row_of % 2, 2**31 - 1, plan.row_expert.size)
         gaps = jnp.zeros_like(plan._gaps) + jnp.int32([-(2**31), 2**31 - 1])
-        plan = dataclasses.replace(plan, _row_of=far, _gaps=gaps)
+        plan = dataclasses.replace(plan, _row_of=far, _rank_of=far[0], _gaps=gaps)
         return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 
     job.assert_equal(job.run(corrupted, x, ids, weights), np.zeros_like(x))

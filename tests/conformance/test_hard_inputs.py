@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_ep
-from jax_ep._src import native
+from jax_ep._src import runtime
 from tests import oracle
 from tests.job import AXIS, Job, dense_round_trip, round_trip, round_trip_inputs
 from tests.model import TOKENS, TOP_K, Model, value_and_gradients
@@ -183,14 +183,14 @@ def test_a_replayed_program_with_an_odd_number_of_calls(backend):
     results = []
     for variant, options in variants.items() if backend == "cuda" else [("", None)]:
         function = job.jit(round_trip, compiler_options=options)
-        before = handler_runs(backend)
+        before = handler_runs()
         results.append([job.get(function(*job.put(batch))) for batch in batches])
         if backend != "xla":
-            skipped_handlers = handler_runs(backend) - before < 3 * len(batches) * len(job.local)
+            skipped_handlers = handler_runs() - before < 3 * len(batches) * len(job.local)
             assert skipped_handlers == (variant == "graph")
     np.testing.assert_array_equal(results[0], results[-1])
     job.assert_close(results[0], [dense_round_trip(*batch) for batch in batches])
 
 
-def handler_runs(backend):
-    return 0 if backend == "xla" else sum(e.uses() for e in native.load(backend).Endpoint.all())
+def handler_runs():
+    return sum(endpoint.uses() for endpoint in runtime._endpoints())

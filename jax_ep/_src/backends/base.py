@@ -21,7 +21,7 @@ class PlanSpec:
     def shapes(self, ranks: int, tokens: int, top_k: int) -> list[tuple[int, ...]]:
         """Of the arrays of a `Plan`, in the order of its fields."""
         local = self.local_experts(ranks)
-        routing: list[tuple[int, ...]] = [(ranks, tokens, top_k), (local + 1, 2)]
+        routing: list[tuple[int, ...]] = [(ranks, tokens, top_k), (tokens, top_k), (local + 1, 2)]
         return [*routing, (local,), (local,), (self.capacity,), (1,), (1,), (1,)]
 
 
@@ -35,10 +35,17 @@ class MoveSpec:
 
 
 class Routing(NamedTuple):
-    """The first two arrays of a `Plan`."""
+    """The first arrays of a `Plan`."""
 
     row_of: Array
+    rank_of: Array
     gaps: Array
+
+
+def split_routing(values: Sequence[Any]) -> tuple[Routing, Sequence[Any]]:
+    """For a plan's arrays, and for the operands of a primitive that takes a plan."""
+    count = len(Routing._fields)
+    return Routing(*values[:count]), values[count:]
 
 
 class Backend(Protocol):

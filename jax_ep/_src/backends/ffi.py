@@ -12,8 +12,6 @@ from jax_ep._src import compat, native
 from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
 from jax_ep._src.group import Group
 
-_PLAN_ARRAYS = 8
-
 
 class FfiBackend:
     def __init__(self, group: Group, token: Any) -> None:
@@ -24,7 +22,7 @@ class FfiBackend:
         results = self._call(
             "plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec)
         )
-        return results[:_PLAN_ARRAYS]
+        return results[:-1]
 
     def dispatch(
         self, routing: Routing, x: Array, weights: Array | None, probe: Array | None, spec: MoveSpec
@@ -52,7 +50,7 @@ class FfiBackend:
             [*self._plan_types(ids, plan), _rows_type(x, move.capacity)],
             vars(plan) | vars(move) | {"weighted": weights is not None, "probed": False},
         )
-        return [*results[:_PLAN_ARRAYS], results[-1]]
+        return [*results[:-2], results[-1]]
 
     def _position(self) -> Array:
         """Lets planning see that the program's mesh is the one that `init` was given."""
@@ -61,7 +59,7 @@ class FfiBackend:
     def _plan_types(self, ids: Array, spec: PlanSpec) -> list[ShapeDtypeStruct]:
         """A plan's arrays, and scratch memory."""
         ranks = self._group.ranks
-        module = native.load(self._group.backend)
+        module = native.load(self._group.module)
         scratch = (module.plan_scratch_words(ranks, spec.local_experts(ranks), *ids.shape),)
         shapes = [*spec.shapes(ranks, *ids.shape), scratch]
         return [ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
@@ -71,9 +69,10 @@ class FfiBackend:
     ) -> Sequence[Array]:
         given = [operand for operand in operands if operand is not None]
         numbers = {k: np.int64(v) for k, v in (attributes | {"group": self._group.key}).items()}
+        target = native.target(self._group.module, name)
         if self.token is None:
-            return jax.ffi.ffi_call(f"jax_ep_{name}", types)(*given, **numbers)
-        call = jax.ffi.ffi_call(f"jax_ep_{name}", [*types, compat.TOKEN])
+            return jax.ffi.ffi_call(target, types)(*given, **numbers)
+        call = jax.ffi.ffi_call(target, [*types, compat.TOKEN])
         *results, self.token = call(*given, self.token, **numbers)
         return results
 

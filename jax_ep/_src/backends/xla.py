@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
+from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing, split_routing
 from jax_ep._src.backends.xla_plan import make_plan
 from jax_ep._src.group import Group
 
@@ -82,7 +82,7 @@ class XlaBackend:
         self, ids: Array, x: Array, weights: Array | None, plan: PlanSpec, move: MoveSpec
     ) -> Sequence[Array]:
         arrays = self.plan(ids, plan)
-        return [*arrays, *self.dispatch(Routing(*arrays[:2]), x, weights, None, move)]
+        return [*arrays, *self.dispatch(split_routing(arrays)[0], x, weights, None, move)]
 
     def _gather(self, x: Array) -> Array:
         """`[R * T, H]` from every rank's `[T, H]`."""

@@ -46,6 +46,7 @@ def make_plan(ids: Array, rank: Array, spec: PlanSpec) -> list[Array]:
     own = ids[rank]
     arrays = [
         row_of.reshape(ids.shape),
+        jnp.where((own >= 0) & (own < spec.experts), own // local, -1),
         jnp.stack([starts + kept, jnp.append(ends, spec.capacity)], axis=1),
         group_sizes,
         counts,

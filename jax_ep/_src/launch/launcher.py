@@ -50,7 +50,11 @@ def _environment(rank: int, on_gpu: bool, mps: gpus.Mps | None) -> dict[str, str
         # gRPC would send even a loopback connection to the proxy.
         environment.setdefault("no_grpc_proxy", "127.0.0.1")
     if on_gpu:
+        # The job is on one machine, so neither NCCL nor NVSHMEM needs its network.
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        environment.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
+        environment.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")
+        environment.setdefault("NVSHMEM_IB_ENABLE_IBGDA", "0")
     if mps is not None:
         environment |= mps.variables
         # The daemon has the user's list of GPUs, and its clients count within that list.
@@ -59,6 +63,7 @@ def _environment(rank: int, on_gpu: bool, mps: gpus.Mps | None) -> dict[str, str
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         environment["NCCL_HOSTID"] = f"jax-ep-rank-{rank}"
         environment.setdefault("NCCL_IB_DISABLE", "1")
+        environment.setdefault("NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "1")
     return environment
 
 

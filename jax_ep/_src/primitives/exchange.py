@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_ep._src import checks
-from jax_ep._src.backends.base import Array, Backend, MoveSpec, Routing
+from jax_ep._src.backends.base import Array, Backend, MoveSpec, Routing, split_routing
 from jax_ep._src.primitives.define import ArrayType, define
 
 # The rows of a combine, and their weights or None.
@@ -67,34 +67,34 @@ def _terms(operands: Sequence[Any], weighted: bool) -> list[Term]:
 
 
 def _dispatch_types(
-    row_of: Any,
-    _: Any,
-    x: Any,
-    *extras: Any,
-    spec: MoveSpec,
-    weighted: bool,
-    probed: bool,
-    **__: Any,
+    *avals: Any, spec: MoveSpec, weighted: bool, probed: bool, **_: Any
 ) -> list[ArrayType]:
+    routing, (x, *_extras) = split_routing(avals)
     rows: list[ArrayType] = [((spec.capacity, x.shape[1]), x.dtype)]
-    dots: list[ArrayType] = [(row_of.shape[1:], jnp.float32)]
+    dots: list[ArrayType] = [(routing.rank_of.shape, jnp.float32)]
     return rows * (weighted or not probed) + dots * probed
 
 
 def _dispatch_lowering(
     backend: Backend, *operands: Array, spec: MoveSpec, weighted: bool, probed: bool
 ) -> Sequence[Array]:
-    row_of, gaps, x, *extras = operands
-    return backend.dispatch(Routing(row_of, gaps), x, *_unpack(extras, weighted, probed), spec)
+    routing, (x, *extras) = split_routing(operands)
+    return backend.dispatch(routing, x, *_unpack(extras, weighted, probed), spec)
 
 
 def dispatch_tangents(
-    primals: Sequence[Any], tangents: Sequence[Any], *, weighted: bool, probed: bool, **params: Any
+    routing: Routing,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    weighted: bool,
+    probed: bool,
+    **params: Any,
 ) -> list[Array | None]:
     """The tangents of (rows, dots); None for a zero one."""
-    row_of, gaps, x, *extras = primals
-    dx, *dextras = map(nonzero, tangents[2:])
-    routing, parts = Routing(row_of, gaps), []
+    x, *extras = primals
+    dx, *dextras = map(nonzero, tangents)
+    parts = []
     if dx is not None:
         parts.append(dispatch(routing, dx, *_unpack(extras, weighted, probed), **params))
     if any(dextra is not None for dextra in dextras):
@@ -108,7 +108,7 @@ def _dispatch_jvp(
 ) -> tuple[Sequence[Array], list[Any]]:
     params |= {"weighted": weighted, "probed": probed}
     results = dispatch_p.bind(*primals, **params)
-    drows, ddots = dispatch_tangents(primals, tangents, **params)
+    drows, ddots = dispatch_tangents(*split_routing(primals), split_routing(tangents)[1], **params)
     dresults = [drows] * (weighted or not probed) + [ddots] * probed
     return results, [or_zero(d, result) for d, result in zip(dresults, results, strict=True)]
 
@@ -116,8 +116,7 @@ def _dispatch_jvp(
 def _dispatch_transpose(
     cotangents: Sequence[Any], *operands: Any, weighted: bool, probed: bool, **params: Any
 ) -> list[Any]:
-    row_of, gaps, x, *extras = operands
-    routing = Routing(row_of, gaps)
+    routing, (x, *extras) = split_routing(operands)
     weights, probe = _unpack(extras, weighted, probed)
     ct_rows, ct_dots = _unpack([nonzero(ct) for ct in cotangents], weighted or not probed, probed)
     ct_x = ct_weights = ct_probe = None
@@ -131,17 +130,19 @@ def _dispatch_transpose(
         ct_dots = ct_dots if ad.is_undefined_primal(probe) else None
         if ct_rows is not None or ct_dots is not None:
             ct_probe, ct_weights = dispatch(routing, x, ct_dots, ct_rows, **params)
-    return [None, None, ct_x] + [ct_weights] * weighted + [ct_probe] * probed
+    return [None] * len(routing) + [ct_x] + [ct_weights] * weighted + [ct_probe] * probed
 
 
-def _combine_types(row_of: Any, _: Any, rows: Any, *others: Any, **__: Any) -> list[ArrayType]:
-    return [((row_of.shape[1], rows.shape[1]), rows.dtype)]
+def _combine_types(*avals: Any, **_: Any) -> list[ArrayType]:
+    routing, (rows, *_others) = split_routing(avals)
+    return [((routing.rank_of.shape[0], rows.shape[1]), rows.dtype)]
 
 
 def _combine_lowering(
-    backend: Backend, row_of: Array, gaps: Array, *operands: Array, spec: MoveSpec, weighted: bool
+    backend: Backend, *arrays: Array, spec: MoveSpec, weighted: bool
 ) -> list[Array]:
-    sums = [backend.combine(Routing(row_of, gaps), *t, spec) for t in _terms(operands, weighted)]
+    routing, operands = split_routing(arrays)
+    sums = [backend.combine(routing, *term, spec) for term in _terms(operands, weighted)]
     return [functools.reduce(jnp.add, sums)]
 
 
@@ -149,31 +150,25 @@ def _combine_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, weighted: bool, **params: Any
 ) -> tuple[Sequence[Array], list[Any]]:
     [y] = combine_p.bind(*primals, weighted=weighted, **params)
-    dterms = _terms([nonzero(tangent) for tangent in tangents[2:]], weighted)
+    routing, operands = split_routing(primals)
+    dterms = _terms([nonzero(tangent) for tangent in split_routing(tangents)[1]], weighted)
     terms = []
-    for (rows, weights), (drows, dweights) in zip(
-        _terms(primals[2:], weighted), dterms, strict=True
-    ):
+    for (rows, weights), (drows, dweights) in zip(_terms(operands, weighted), dterms, strict=True):
         terms += [(drows, weights)] * (drows is not None)
         terms += [(rows, dweights)] * (dweights is not None)
-    return [y], [or_zero(combine(Routing(*primals[:2]), terms, **params) if terms else None, y)]
+    return [y], [or_zero(combine(routing, terms, **params) if terms else None, y)]
 
 
 def _combine_transpose(
-    cotangents: Sequence[Any],
-    row_of: Array,
-    gaps: Array,
-    *operands: Any,
-    weighted: bool,
-    **params: Any,
+    cotangents: Sequence[Any], *arrays: Any, weighted: bool, **params: Any
 ) -> list[Any]:
-    ct_y, routing = nonzero(cotangents[0]), Routing(row_of, gaps)
+    ct_y, (routing, operands) = nonzero(cotangents[0]), split_routing(arrays)
     results: list[Any] = [None] * len(operands)
     linear = [i for i, x in enumerate(operands) if ct_y is not None and ad.is_undefined_primal(x)]
     if not weighted:
         for i in linear:
             results[i], _ = dispatch(routing, ct_y, None, None, **params)
-        return [None, None, *results]
+        return [None] * len(routing) + results
     # Rows are at even places and their weights follow. One exchange serves one of each.
     of_rows, of_weights = [i for i in linear if i % 2 == 0], [i for i in linear if i % 2 == 1]
     for i, j in itertools.zip_longest(of_rows, of_weights):
@@ -184,7 +179,7 @@ def _combine_transpose(
         ):
             if place is not None:
                 results[place] = ct
-    return [None, None, *results]
+    return [None] * len(routing) + results
 
 
 dispatch_p = define("dispatch", _dispatch_types, _dispatch_lowering)

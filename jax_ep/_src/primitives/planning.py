@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jax_ep._src.backends.base import Array, Backend, MoveSpec, PlanSpec, Routing
+from jax_ep._src.backends.base import Array, Backend, MoveSpec, PlanSpec, split_routing
 from jax_ep._src.group import Group
 from jax_ep._src.primitives import exchange
 from jax_ep._src.primitives.define import ArrayType, Batched, define, map_over_batch
@@ -16,17 +16,11 @@ def plan(ids: Array, group: Group, spec: PlanSpec) -> Sequence[Array]:
     """The arrays of a Plan."""
     if ids.size:
         return plan_p.bind(ids, group=group, spec=spec)
-    row_of, gaps, sizes, counts, row_expert, *totals = (
-        jnp.zeros_like(ids, shape=shape) for shape in spec.shapes(group.ranks, *ids.shape)
-    )
-    return [
-        row_of,
-        gaps.at[-1, 1].set(spec.capacity),
-        sizes,
-        counts,
-        row_expert + sizes.size,
-        *totals,
-    ]
+    shapes = spec.shapes(group.ranks, *ids.shape)
+    zeros = [jnp.zeros_like(ids, shape=shape) for shape in shapes]
+    routing, (sizes, counts, row_expert, *totals) = split_routing(zeros)
+    routing = routing._replace(gaps=routing.gaps.at[-1, 1].set(spec.capacity))
+    return [*routing, sizes, counts, row_expert + sizes.size, *totals]
 
 
 def plan_and_dispatch(
@@ -37,7 +31,7 @@ def plan_and_dispatch(
         operands = [ids, x] if weights is None else [ids, x, weights]
         return plan_and_dispatch_p.bind(*operands, group=group, plan=spec, move=move)
     arrays = plan(ids, group, spec)
-    rows, _ = exchange.dispatch(Routing(*arrays[:2]), x, weights, None, group=group, spec=move)
+    rows, _ = exchange.dispatch(split_routing(arrays)[0], x, weights, None, group=group, spec=move)
     return [*arrays, rows]
 
 
@@ -75,8 +69,9 @@ def _both_jvp(
     results = plan_and_dispatch_p.bind(*primals, group=group, plan=plan, move=move)
     *arrays, rows = results
     drows, _ = exchange.dispatch_tangents(
-        [*arrays[:2], *primals[1:]],
-        [None, None, *tangents[1:]],
+        split_routing(arrays)[0],
+        primals[1:],
+        tangents[1:],
         **_dispatch_params(primals, group, move),
     )
     return results, [*(exchange.or_zero(None, x) for x in arrays), exchange.or_zero(drows, rows)]
@@ -96,10 +91,11 @@ def _both_batched(
         )
     # The same ids make one plan for the whole batch.
     arrays = plan_p.bind(operands[0], group=group, spec=plan)
+    routing, _ = split_routing(arrays)
     rows, rows_axes = map_over_batch(
         exchange.dispatch_p,
-        [*arrays[:2], *operands[1:]],
-        [None, None, *axes[1:]],
+        [*routing, *operands[1:]],
+        [*[None] * len(routing), *axes[1:]],
         **_dispatch_params(operands, group, move),
     )
     return [*arrays, *rows], [*[None] * len(arrays), *rows_axes]

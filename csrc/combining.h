@@ -1,0 +1,122 @@
+// The phases of combine on one channel.
+//
+// A rank sums its rows of a token, and writes that into the slot of the token's owner, or of the
+// owner's gateway in this node. A gateway adds up its node's sums and sends one on. Whoever adds
+// takes its own rows first, unrounded, and then the sections in order.
+//
+// A slot is an inbox for each other node, the farthest first; then for each lane an inbox for each
+// rank of this node; then an outbox for each lane but 0.
+//
+// The Mover has `send_sums(call, step)`, which fills the inboxes that `inbox_for` gives, and
+// `add_up<Out>(call, step, owner, inboxes, target)`, which writes the total of each token `i` of
+// `owner` to `target(i)`, unless that is null. Its types `Row` and `Wire` are the call's.
+#pragma once
+
+#include "csrc/pipeline.h"
+#include "csrc/step.h"
+
+namespace jax_ep {
+
+// Sections that follow each other in this rank's slot, less the one that would be its own.
+struct Inboxes {
+  std::byte* first;
+  int64_t bytes;
+  int count, own;
+
+  JAX_EP_WORKER Section operator[](int index) const { return {first + index * bytes}; }
+};
+
+template <class Team>
+JAX_EP_WORKER int first_inbox(const Step<Team>& step, int lane) {
+  return step.channel.layout().extent.nodes - 1 + lane * step.channel.topology().node_size;
+}
+
+// Where this rank's sums for `owner` go. It has no base if this rank adds them up itself.
+template <class Team>
+JAX_EP_WORKER Section inbox_for(const Step<Team>& step, int owner) {
+  const Route route = step.channel.route(owner);
+  if (route.via == step.channel.rank()) return {nullptr};
+  return step.section(route.buffer, first_inbox(step, route.lane) + step.channel.topology().local);
+}
+
+// The node's inboxes for `lane`, with the `nodes` inboxes that come before them.
+template <class Team>
+JAX_EP_WORKER Inboxes inboxes_of(const Step<Team>& step, int lane, int nodes) {
+  const Topology& topology = step.channel.topology();
+  return {step.own_section(first_inbox(step, lane) - nodes).base, step.section_bytes,
+          nodes + topology.node_size, nodes + topology.local};
+}
+
+template <class Team, class Mover>
+JAX_EP_WORKER void forward_sums(const CombineCall& call, const Step<Team>& step) {
+  const Routing& routing = call.routing;
+  const Extent& extent = step.channel.layout().extent;
+  Courier(step.channel).for_each_lane([&](int lane, int owner, int distance) {
+    const Inboxes inboxes = inboxes_of(step, lane, 0);
+    const auto wanted = [&](int i) {
+      const int32_t* rows = routing.row_of + routing.choice(owner, step.token(i));
+      bool any = false;
+      for (int k = 0; k < routing.top_k; ++k) any |= routing.is_row(rows[k]);
+      for (int j = 0; j < inboxes.count; ++j) any |= j != inboxes.own && inboxes[j].place(i) != 0;
+      return any;
+    };
+    const Section outbox = step.own_section(extent.nodes - 1 + extent.inboxes + lane - 1);
+    step.post(owner, step.own_section(extent.nodes - 1 - distance), outbox, wanted, [&] {
+      Mover::template add_up<typename Mover::Wire>(
+          call, step, owner, inboxes, [&](int i) { return outbox.find(i, step.tile); });
+    });
+  });
+}
+
+// Returns the steps that it finished, or -1 on a fault.
+template <class Team, class Mover>
+JAX_EP_WORKER int run_combine_steps(const Channel<Team>& channel, const Share& share,
+                                    const CombineCall& call) {
+  const Courier courier(channel);
+  // Across nodes every call opens with a spreading step, so that any two can be told apart.
+  const int first = call.weighted || channel.spans_nodes();
+  if (first) {
+    courier.post_hello();
+    if (call.weighted) spread_weights(channel, share, call.routing.top_k, call.weights);
+    if (!courier.relay(0, mail_if(call.weighted, kWeights)) || !channel.wait(0)) return -1;
+  }
+
+  const int64_t section_bytes = channel.layout().section_bytes;
+  const Tiling tiling(share.size, call.width, size_of(call.wire), section_bytes);
+  const auto step = [&](int n) {
+    return Step<Team>{channel, share, tiling[n], first + n, section_bytes};
+  };
+  const auto send = [&](int n) {
+    if (channel.topology().node_size > 1) Mover::send_sums(call, step(n));
+    channel.signal(first + n);
+  };
+  const auto relay = [&](int n) {
+    if (!channel.spans_nodes() || channel.topology().lanes == 1) return true;
+    if (!channel.wait(first + n)) return false;
+    forward_sums<Team, Mover>(call, step(n));
+    return true;
+  };
+  const auto receive = [&](int n) {
+    if (!channel.wait(first + n) || !courier.collect_replies(first + n, kTile)) return false;
+    const Step<Team> now = step(n);
+    const Inboxes inboxes = inboxes_of(now, 0, channel.topology().nodes - 1);
+    Mover::template add_up<typename Mover::Row>(call, now, channel.rank(), inboxes, [&](int i) {
+      return call.y + (now.token(i) * call.width + now.tile.column) * size_of(call.element);
+    });
+    return true;
+  };
+  return pipeline(channel, tiling.size(), {}, send, relay, receive) ? first + tiling.size() : -1;
+}
+
+template <class Team, class Mover>
+JAX_EP_WORKER void run_combine(const Group& group, int index, const CombineCall& call) {
+  const Share share(group.layout, index, call.routing.tokens);
+  if (share.size == 0) return;
+  const Channel<Team> channel(group, index, call.fingerprint);
+  const int steps =
+      channel.enter(false) ? run_combine_steps<Team, Mover>(channel, share, call) : -1;
+  if (steps >= 0) return channel.leave(steps);
+  Team::fill(call.y, call.routing.tokens * call.width * size_of(call.element), kPoison);
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,139 @@
+// A channel's messages between nodes.
+//
+// They rest on one promise of NVSHMEM's: when the signal of a put-with-signal is seen by a test
+// call, the data of that put has arrived. Nothing else is taken to be in order. A source is reused
+// only once its receiver is known to have seen the signal, so no call waits for a completion.
+//
+// Addresses are symmetric: they point into this rank's buffer, and mean the same offset in another.
+#pragma once
+
+#include "csrc/channel.h"
+
+namespace jax_ep {
+
+// A set of Mail.
+using Mails = unsigned;
+JAX_EP_ANYWHERE constexpr Mails mail_if(bool wanted, Mail mail) { return wanted ? 1u << mail : 0; }
+
+// Where a channel does not span nodes, it has no gateways or lanes, and nothing here is sent.
+template <class Team>
+class Courier {
+ public:
+  JAX_EP_WORKER explicit Courier(const Channel<Team>& channel) : channel_(channel) {}
+
+  // `visit(distance, gateway, this rank's lane there)` for each other node.
+  template <class Visit>
+  JAX_EP_WORKER void for_each_gateway(Visit visit) const {
+    if (!channel_.spans_nodes()) return;
+    for (int distance = 1; distance < topology().nodes; ++distance) {
+      visit(distance, topology().gateways[distance], topology().gateway_lanes[distance]);
+    }
+  }
+
+  // `visit(lane, its rank, the distance from that rank's node to this)` for each lane but 0.
+  template <class Visit>
+  JAX_EP_WORKER void for_each_lane(Visit visit) const {
+    if (!channel_.spans_nodes()) return;
+    for (int lane = 1; lane < topology().lanes; ++lane) {
+      const int rank = topology().served[lane];
+      visit(lane, rank, topology().nodes - channel_.route(rank).distance);
+    }
+  }
+
+  // Starts a put of what the team has written at `source`.
+  JAX_EP_WORKER void post(Mail mail, int step, int to, void* target, const void* source,
+                          int64_t bytes) const {
+    if constexpr (Team::kHasNetwork) {
+      Team::put_with_signal(channel_.control(), channel_.index(), to, target, source, bytes,
+                            word(mail, step, channel_.rank()), channel_.stamp(step));
+      if (Team::thread() == 0) channel_.progress().bytes_sent += bytes;
+    }
+  }
+
+  // Tells the gateways which call this rank is in.
+  JAX_EP_WORKER void post_hello() const {
+    if (!channel_.spans_nodes()) return;
+    uint64_t* fingerprint = hello(channel_.rank());
+    if (Team::thread() == 0) *fingerprint = channel_.fingerprint();
+    for_each_gateway([&](int, int gateway, int) {
+      post(kHello, 0, gateway, fingerprint, fingerprint, sizeof(uint64_t));
+    });
+  }
+
+  // Waits for the `mails` of every lane, and then signals the node, for which they now count as
+  // staged. Step 0 begins with the lanes' hellos. False on a fault.
+  JAX_EP_WORKER bool relay(int step, Mails mails) const {
+    if (channel_.spans_nodes()) {
+      if (step == 0 && !check_hellos()) return false;
+      if (!collect(step, mails, topology().served, topology().lanes)) return false;
+    }
+    channel_.signal(step);
+    return true;
+  }
+
+  // Waits for `mail` from every gateway. False on a fault.
+  JAX_EP_WORKER bool collect_replies(int step, Mail mail) const {
+    return !channel_.spans_nodes() ||
+           collect(step, mail_if(true, mail), topology().gateways, topology().nodes);
+  }
+
+ private:
+  JAX_EP_WORKER const Topology& topology() const { return channel_.topology(); }
+  JAX_EP_WORKER Mailbox& mailbox(int from) const {
+    return *channel_.layout().mailbox(channel_.own(), channel_.index(), from);
+  }
+  JAX_EP_WORKER uint64_t* hello(int from) const {
+    return &mailbox(from).fingerprint[channel_.parity()];
+  }
+  JAX_EP_WORKER uint64_t* word(Mail mail, int step, int from) const {
+    if (mail != kTile) return &mailbox(from).once[mail][channel_.parity()];
+    return &mailbox(from).tile[channel_.layout().slot_of(channel_.stamp(step))];
+  }
+
+  JAX_EP_WORKER bool has_arrived(Mail mail, int step, int from) const {
+    if constexpr (Team::kHasNetwork) {
+      // Pairs with the put in `post`.
+      return Team::test_signal(word(mail, step, from), channel_.stamp(step));
+    } else {
+      return false;
+    }
+  }
+  JAX_EP_WORKER bool await(Mail mail, int step, int from) const {
+    return channel_.await(from, [&] { return has_arrived(mail, step, from); });
+  }
+
+  // From `ranks[1]` to `ranks[count - 1]`.
+  JAX_EP_WORKER bool collect(int step, Mails mails, const int16_t* ranks, int count) const {
+    bool ok = true;
+    for (int i = Team::thread() + 1; i < count; i += Team::size()) {
+      for (int mail = 0; ok && mail <= kTile; ++mail) {
+        if (mails >> mail & 1) ok = await(Mail{mail}, step, ranks[i]);
+      }
+    }
+    // Puts the tests before whatever the rest of the team does next.
+    return Team::all(ok);
+  }
+
+  // If a lane is in another call, the node is told, so that it need not wait for the deadline.
+  JAX_EP_WORKER bool check_hellos() const {
+    bool arrived = true, agreed = true;
+    for (int i = Team::thread() + 1; arrived && agreed && i < topology().lanes; i += Team::size()) {
+      const int rank = topology().served[i];
+      arrived = await(kHello, 0, rank);
+      agreed = !arrived || channel_.agrees(rank, *hello(rank));
+    }
+    if (Team::all(agreed)) return Team::all(arrived);
+    channel_.signal(0, [&](Signal& signal) {
+      for_each_lane([&](int, int rank, int) {
+        if (!has_arrived(kHello, 0, rank) || *hello(rank) == channel_.fingerprint()) return;
+        signal.dissent[channel_.parity()] = *hello(rank);
+        signal.dissenter[channel_.parity()] = rank + 1;
+      });
+    });
+    return false;
+  }
+
+  const Channel<Team>& channel_;
+};
+
+}  // namespace jax_ep

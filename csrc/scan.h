@@ -1,0 +1,37 @@
+// Sums over a range that a team shares out.
+#pragma once
+
+#include "csrc/portable.h"
+
+namespace jax_ep {
+
+// The sum over i < size of term(i), for every thread.
+template <class Team, class Term>
+JAX_EP_WORKER int team_sum(int size, Term term) {
+  int mine = 0, total = 0;
+  for (int i = Team::thread(); i < size; i += Team::size()) mine += term(i);
+  Team::exclusive_sum(mine, total);
+  return total;
+}
+
+// Calls `use(i, the sum of the terms before i)` for i < size, and returns the sum of all. A thread
+// takes kRun terms at a time, so that their loads are in flight together.
+template <class Team, int kRun, class Term, class Use>
+JAX_EP_WORKER int team_scan(int size, Term term, Use use) {
+  int carry = 0;
+  for (int start = 0; start < size; start += kRun * Team::size()) {
+    const int first = start + kRun * Team::thread();
+    int terms[kRun], mine = 0, total = 0;
+    for (int j = 0; j < kRun; ++j) terms[j] = first + j < size ? term(first + j) : 0;
+    for (int j = 0; j < kRun; ++j) mine += terms[j];
+    int before = carry + Team::exclusive_sum(mine, total);
+    for (int j = 0; j < kRun; ++j) {
+      if (first + j < size) use(first + j, before);
+      before += terms[j];
+    }
+    carry += total;
+  }
+  return carry;
+}
+
+}  // namespace jax_ep
