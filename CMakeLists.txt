@@ -66,7 +66,7 @@ if(JAX_EP_CUDA AND JAX_EP_NVSHMEM)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import nvidia.nvshmem as n; print(n.__path__[0])"
     OUTPUT_VARIABLE wheel OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  find_path(nvshmem_root lib/libnvshmem_device.a HINTS "${wheel}" ENV NVSHMEM_HOME)
+  find_path(nvshmem_root lib/libnvshmem_device.a HINTS ENV NVSHMEM_HOME "${wheel}")
   if(nvshmem_root)
     add_native_module(nvshmem cuda csrc/nvshmem/heap.cu)
     set_target_properties(_jax_ep_nvshmem PROPERTIES CUDA_SEPARABLE_COMPILATION ON)

@@ -200,6 +200,7 @@ def parse_arguments() -> tuple[argparse.Namespace, np.ndarray]:
     add("--text", type=pathlib.Path, help="a file to learn (default: Python's language reference)")
     add("--plot", type=pathlib.Path, default="loss.png", help="where the loss curve goes")
     add("--backend", choices=["auto", "cuda", "host", "xla"], default="auto")
+    add("--ranks-per-node", type=int, help="emulate nodes of so many ranks")
     add("--compare", action="store_true", help="also train densely on one device, and compare")
     args = parser.parse_args()
     if args.steps < 1:
@@ -228,8 +229,11 @@ def main() -> None:
         top_k=TOP_K,
         dtype=jnp.float32,
         backend=args.backend,
+        ranks_per_node=args.ranks_per_node,
     )
-    label = f"{mesh.size} ranks, {jax_ep.info().backend} backend"
+    info = jax_ep.info()
+    nodes = f", each group across {info.num_nodes} nodes" if (info.num_nodes or 1) > 1 else ""
+    label = f"{mesh.size} ranks, {info.backend} backend{nodes}"
     curve = train(label, functools.partial(sharded_losses, mesh), mesh, text, args.steps)
     jax_ep.check()
     jax_ep.finalize()

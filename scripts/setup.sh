@@ -13,11 +13,17 @@ if nvidia-smi -L >/dev/null 2>&1; then
   # JAX's plugin for the newest CUDA that the driver runs.
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
   packages+=("jax[cuda$((driver >= 580 ? 13 : 12))]")
+else
+  # The CUDA code takes minutes to compile, and could not run here.
+  export JAX_EP_CUDA=${JAX_EP_CUDA:-OFF}
+fi
+if [ "${JAX_EP_CUDA:-}" != OFF ] && [ "${JAX_EP_NVSHMEM:-}" != OFF ] && command -v nvcc >/dev/null; then
+  packages+=("nvshmem4py-cu$(nvcc --version | sed -n 's/.*release \([0-9]*\).*/\1/p')")
 fi
 
 stamp=$(
   cd "$root"
-  echo "${packages[*]} ${JAX_EP_CUDA:-} ${CUDAARCHS:-} $(command -v nvcc || true)"
+  echo "${packages[*]} ${JAX_EP_CUDA:-} ${JAX_EP_NVSHMEM:-} ${CUDAARCHS:-} $(command -v nvcc || true)"
   find pyproject.toml CMakeLists.txt csrc xla_ffi -type f -exec cksum {} + | sort
 )
 if [ "$stamp" != "$(cat "$root/.venv/built-from" 2>/dev/null)" ]; then

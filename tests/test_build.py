@@ -30,6 +30,18 @@ def test_the_cuda_module_imports_with_no_gpu_and_says_so_when_used():
     assert "RuntimeError: selecting the GPU" in output
 
 
+@pytest.mark.skipif(
+    importlib.util.find_spec("_jax_ep_nvshmem") is None
+    and os.environ.get("JAX_EP_NVSHMEM") != "ON",
+    reason="built without NVSHMEM",
+)
+def test_the_nvshmem_module_imports_with_no_gpu():
+    pytest.importorskip("cuda.pathfinder", reason="nvshmem4py is not installed")
+    code = "from jax_ep._src import nvshmem; print(len(nvshmem._load()[1].handlers()), 'handlers')"
+    output = run(sys.executable, "-c", code, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    assert "4 handlers" in output
+
+
 def test_a_build_without_cuda_says_how_to_get_it(monkeypatch, reloading):
     monkeypatch.setitem(sys.modules, "_jax_ep_cuda", None)
     with pytest.raises(jax_ep.Error, match=r"cuda module did not load.*with nvcc"):

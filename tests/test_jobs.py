@@ -10,17 +10,23 @@ from tests.commands import JAX_EP, needs_gpu, run
 @pytest.mark.parametrize(
     ("name", "processes", "cpu_devices"),
     [
-        ("host", 2, 2),
+        ("host", 2, 1),
+        # Nodes of three ranks and of one, in processes that do not match them.
+        ("host/3", 2, 2),
+        ("host/8", 1, 32),
         ("xla", 2, 1),
         *(pytest.param("cuda", processes, 1, marks=needs_gpu) for processes in (1, 2, 3, 8)),
+        *(pytest.param(f"cuda/{size}", 8, 1, marks=needs_gpu) for size in (4, 2, 1)),
     ],
 )
 def test_conformance(name, processes, cpu_devices):
-    platform = "gpu" if name == "cuda" else "cpu"
+    platform = "gpu" if name.startswith("cuda") else "cpu"
     output = run(
         *(*JAX_EP, "launch", "-n", processes, "--platform", platform, "-m", "pytest"),
         *("tests/conformance", "--backend", name, "-xq", "--tb=short", "-pno:cacheprovider"),
         JAX_NUM_CPU_DEVICES=str(cpu_devices),
+        # NVSHMEM reads this once, and the suite asks for four.
+        NVSHMEM_IBGDA_NUM_RC_PER_PE="4",
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
     )
     print(output)

@@ -55,8 +55,10 @@ bool TestNetwork::put_with_signal(int channel, int to, void* target, const void*
                      [=] { std::memcpy(there + at, here + at, lesser(fragment, bytes - at)); });
     last = std::max(last, time);
   }
+  // Hellos are spared the flaw, or it would end in a mismatch before any token had moved.
+  const bool is_bare = flaw_ == "bare-signals" && bytes > int64_t{sizeof(uint64_t)};
   // Pairs with the acquire in `Team::test_signal`.
-  pending_.emplace(flaw_ == "bare-signals" ? random_time() : std::max(last, random_time()),
+  pending_.emplace(is_bare ? random_time() : std::max(last, random_time()),
                    [=] { __atomic_store_n(signal, value, __ATOMIC_RELEASE); });
   changed_.notify_all();
   return true;

@@ -26,7 +26,7 @@ class Connection:
     group: Group
     channels: int = 0
     buffer_bytes: int = 0
-    nodes: int | None = None  # The most that a group spans.
+    nodes: list[list[int]] | None = None  # For each group, the node of each rank.
     queue_pairs: int | None = None
     endpoints: tuple[Any, ...] = ()  # Of this process's devices.
     heap: tuple[nvshmem.Session, int] | None = None  # The buffer, if it is NVSHMEM's.
@@ -174,8 +174,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     settings, timeout = site.settings, site.settings.timeout
     name = "nvshmem" if session else site.backend
     module = native.load(name)
-    most_nodes = int(np.max(nodes)) + 1
-    queues = _queue_pairs(settings, session) if most_nodes > 1 else None
+    queues = _queue_pairs(settings, session) if np.any(nodes) else None
     channels = topology.count_channels(site.backend, settings, site.places, queues)
     layout = module.Layout(nodes, channels, settings.max_tokens, settings.top_k, settings.row_bytes)
     sizes = (settings.group(name), settings.row_bytes, channels, nodes, layout.total_bytes)
@@ -216,7 +215,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
         dataclasses.replace(settings.group(site.backend), module=name, key=key),
         channels,
         layout.total_bytes,
-        most_nodes,
+        nodes,
         queues and min(queues, channels),
         tuple(endpoints.values()),
         (session, heap) if session else None,

@@ -1,12 +1,20 @@
 """The `jax-ep` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+import jax
 
 from jax_ep._src.bench import options as bench_options
+from jax_ep._src.bench import selftest
 from jax_ep._src.errors import Error
 from jax_ep._src.launch import launcher
+
+# Where schedulers give the number of processes. The last is for a job that is started by hand.
+_JOB_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "JAX_NUM_PROCESSES")
 
 
 def _add_job_options(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +57,32 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_job_options(bench)
     bench_options.add_to(bench)
+
+    check = commands.add_parser(
+        "selftest",
+        allow_abbrev=False,
+        help="check the results and the bandwidth on this machine or cluster",
+        description="Checks dispatch, combine and their gradients, and prints the bandwidth between "
+        "ranks and between nodes. Started by Slurm or Open MPI, "
+        "with one process for each GPU, it tests that job. Otherwise, or "
+        "with -n, it starts ranks on this machine.",
+    )
+    _add_job_options(check)
+    bench_options.add_to(check)
     return parser
+
+
+def _join_cluster(platform: str) -> bool:
+    """Joins the job that a scheduler has started this process in, if there is one."""
+    sizes = [os.environ.get(name, "1") for name in _JOB_SIZES]
+    if all(size == "1" for size in sizes):
+        return False
+    if platform != "auto":
+        jax.config.update("jax_platforms", "cpu" if platform == "cpu" else "cuda,cpu")
+    given = {"num_processes": "JAX_NUM_PROCESSES", "process_id": "JAX_PROCESS_ID"}
+    numbers: dict[str, Any] = {k: int(os.environ[v]) for k, v in given.items() if v in os.environ}
+    jax.distributed.initialize(**numbers)
+    return True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +92,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             program = launcher.Program(args.script, args.module, args.arguments)
         else:
             options = bench_options.Options.from_arguments(args)
-            program = launcher.Program("jax_ep._src.bench.run", True, [options.to_json()])
+            if args.command == "selftest" and args.ranks is None and _join_cluster(args.platform):
+                selftest.main(options)
+                return 0
+            module = {"bench": "run", "selftest": "selftest"}[args.command]
+            program = launcher.Program(f"jax_ep._src.bench.{module}", True, [options.to_json()])
         return launcher.launch(program, args.ranks, args.platform)
     except Error as error:
         print(f"jax-ep: {error}", file=sys.stderr)

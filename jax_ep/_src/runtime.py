@@ -191,6 +191,12 @@ def _heaps(connections: list[Connection]) -> list[Any]:
     return [c.heap for c in connections if c.heap]
 
 
+def nodes_of_ranks() -> list[int]:
+    """For the first group, which must not be on `xla`."""
+    assert _connections[0].nodes is not None
+    return _connections[0].nodes[0]
+
+
 def bytes_between_nodes() -> int:
     """What this process's ranks have sent to other nodes since `init`, as the kernels count it."""
     compat.drain_ordered_calls()
@@ -233,9 +239,8 @@ def info() -> Info:
             held.update(dict.fromkeys(connection.settings.mesh_devices, connection.buffer_bytes))
         first = _connections[0]
         num_sms = first.channels if first.group.backend == "cuda" else None
-        return Info(
-            first.group.backend, max(held.values()), num_sms, first.nodes, first.queue_pairs
-        )
+        nodes = None if first.nodes is None else max(map(max, first.nodes)) + 1
+        return Info(first.group.backend, max(held.values()), num_sms, nodes, first.queue_pairs)
 
 
 def finalize() -> None:

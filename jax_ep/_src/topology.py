@@ -43,7 +43,7 @@ def ordinal(device: Any) -> int:
     return device.id if device.platform == "cpu" else device.local_hardware_id
 
 
-def _machine() -> str:
+def machine() -> str:
     boot_id = pathlib.Path("/proc/sys/kernel/random/boot_id")
     # Containers on one machine have different host names, and can still share GPU memory.
     return boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()
@@ -58,7 +58,7 @@ def locate(backend: str, device: Any) -> Place:
             "may run their calls in different orders; remove that flag"
         )
     identity, sms = native.load(backend).describe(ordinal(device))
-    return Place(_machine(), identity.hex(), sms)
+    return Place(machine(), identity.hex(), sms)
 
 
 def find_nodes(

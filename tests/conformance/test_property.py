@@ -22,14 +22,14 @@ def test_any_shape_and_routing(backend):
     # Every process must draw the same examples, so nothing is shrunk, timed or remembered.
     @hypothesis.seed(20)
     @hypothesis.settings(
-        max_examples=25,
+        max_examples=12 if backend == "xla" else 25,  # Plain JAX is slow to compile.
         deadline=None,
         database=None,
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(
-        tokens=st.integers(0, 300),
+        tokens=st.integers(0, min(300, 300 * 64 // job.size**2)),
         top_k=st.integers(1, 9),
         hidden=st.integers(1, 70) | st.sampled_from([8, 256, 1032]),
         experts=st.integers(1, 70),

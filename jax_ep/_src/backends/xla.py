@@ -74,7 +74,7 @@ class XlaBackend:
 
         # A loop over the choices, since all at once would be an array of [R * T, K, H].
         zeros = jnp.zeros((ranks * tokens, rows.shape[1]), jnp.float32)
-        partials, _ = lax.scan(add_choice, zeros, (row_of.T, scale.T), unroll=8)
+        partials, _ = lax.scan(add_choice, zeros, (row_of.T, scale.T), unroll=2)
         partials = partials.astype(jnp.float32 if spec.float_wire else rows.dtype)
         return self._return(partials.reshape(ranks, tokens, rows.shape[1])).astype(rows.dtype)
 

@@ -36,7 +36,8 @@ def make_plan(ids: Array, rank: Array, spec: PlanSpec) -> list[Array]:
     place -= (jnp.cumsum(sizes) - sizes)[expert]
 
     wanted = sizes[:local]
-    counts = _cut(wanted, spec)
+    can_overflow = flat.size + local * (spec.align - 1) > spec.capacity
+    counts = _cut(wanted, spec) if can_overflow else wanted
     group_sizes = -(-counts // spec.align) * spec.align
     ends = jnp.cumsum(group_sizes)
     starts = jnp.append(0, ends)

@@ -21,6 +21,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--experts", type=positive, default=256, help="experts in all (default: %(default)s)")
     add("--top-k", type=positive, default=8, help="choices a token (default: %(default)s)")
     add("--backend", choices=BACKENDS, default="auto", help="as for jax_ep.init")
+    add("--ranks-per-node", type=positive, help="as for jax_ep.init: emulates several nodes")
+    add("--queue-pairs", type=positive, help="as for jax_ep.init")
     add("--num-sms", type=positive, help="as for jax_ep.init")
 
 
@@ -31,6 +33,8 @@ class Options:
     experts: int
     top_k: int
     backend: str
+    ranks_per_node: int | None
+    queue_pairs: int | None
     num_sms: int | None
 
     @classmethod

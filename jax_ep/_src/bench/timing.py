@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src import rendezvous
+from jax_ep._src import rendezvous, topology
 from jax_ep._src.bench.cases import Case
 from jax_ep._src.bench.workload import AXIS, CHAIN, Data
 from jax_ep._src.errors import StateError
@@ -24,19 +24,24 @@ def on_ranks(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS)))
 
 
-def _from_all(value: Any) -> list[Any]:
+def from_all(value: Any) -> list[Any]:
     return rendezvous.all_gather(value, 600, "the benchmark")
 
 
 def _loop(call: Callable[[], Any], repeats: int) -> tuple[float, Any]:
     """Seconds a call, from the first rank's start to the last one's end, and the last result."""
-    _from_all(None)
-    start = time.monotonic()  # One clock for all processes of a machine.
+    from_all(None)
+    start = time.monotonic()
     for _ in range(repeats):
         result = call()
     jax.block_until_ready(result)
-    starts, ends = zip(*_from_all((start, time.monotonic())), strict=True)
-    return (max(ends) - min(starts)) / repeats, result
+    machines, starts, ends = zip(
+        *from_all((topology.machine(), start, time.monotonic())), strict=True
+    )
+    if len(set(machines)) == 1:
+        return (max(ends) - min(starts)) / repeats, result
+    # Machines have clocks of their own. Their ranks wait for each other, so one span covers all.
+    return max(end - start for start, end in zip(starts, ends, strict=True)) / repeats, result
 
 
 def measure(mesh: Mesh, case: Case, data: Data) -> float:
@@ -69,4 +74,4 @@ def host_cost(call: Callable[[], Any]) -> float:
         result = call()
         times.append(time.perf_counter() - start)
         jax.block_until_ready(result)
-    return max(_from_all(statistics.median(times)))
+    return max(from_all(statistics.median(times)))
