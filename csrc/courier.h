@@ -1,8 +1,8 @@
 // A channel's messages between nodes.
 //
-// They rest on one promise of NVSHMEM's: when the signal of a put-with-signal is seen by a test
-// call, the data of that put has arrived. Nothing else is taken to be in order. A source is reused
-// only once its receiver is known to have seen the signal, so no call waits for a completion.
+// They rest on one promise of NVSHMEM's: when a test call sees the signal of a put-with-signal, the
+// data of that put has arrived. Nothing else is taken to be in order. A source is reused only once
+// its receiver is known to have seen the signal, so no call waits for a completion.
 //
 // Addresses are symmetric: they point into this rank's buffer, and mean the same offset in another.
 #pragma once
@@ -44,9 +44,14 @@ class Courier {
   JAX_EP_WORKER void post(Mail mail, int step, int to, void* target, const void* source,
                           int64_t bytes) const {
     if constexpr (Team::kHasNetwork) {
+      uint64_t* sent = word(mailbox(to).sent, mail, step);
+      // The put's barriers keep this read before the write below, and later ones after it.
       Team::put_with_signal(channel_.control(), channel_.index(), to, target, source, bytes,
-                            word(mail, step, channel_.rank()), channel_.stamp(step));
-      if (Team::thread() == 0) channel_.progress().bytes_sent += bytes;
+                            word(mailbox(channel_.rank()).arrived, mail, step),
+                            channel_.stamp(step) - *sent);
+      if (Team::thread() != 0) return;
+      *sent = channel_.stamp(step);
+      channel_.progress().bytes_sent += bytes;
     }
   }
 
@@ -85,15 +90,15 @@ class Courier {
   JAX_EP_WORKER uint64_t* hello(int from) const {
     return &mailbox(from).fingerprint[channel_.parity()];
   }
-  JAX_EP_WORKER uint64_t* word(Mail mail, int step, int from) const {
-    if (mail != kTile) return &mailbox(from).once[mail][channel_.parity()];
-    return &mailbox(from).tile[channel_.layout().slot_of(channel_.stamp(step))];
+  JAX_EP_WORKER uint64_t* word(MailWords& words, Mail mail, int step) const {
+    if (mail != kTile) return &words.once[mail][channel_.parity()];
+    return &words.tile[channel_.layout().slot_of(channel_.stamp(step))];
   }
 
   JAX_EP_WORKER bool has_arrived(Mail mail, int step, int from) const {
     if constexpr (Team::kHasNetwork) {
       // Pairs with the put in `post`.
-      return Team::test_signal(word(mail, step, from), channel_.stamp(step));
+      return Team::test_signal(word(mailbox(from).arrived, mail, step), channel_.stamp(step));
     } else {
       return false;
     }
@@ -116,20 +121,21 @@ class Courier {
 
   // If a lane is in another call, the node is told, so that it need not wait for the deadline.
   JAX_EP_WORKER bool check_hellos() const {
-    bool arrived = true, agreed = true;
-    for (int i = Team::thread() + 1; arrived && agreed && i < topology().lanes; i += Team::size()) {
+    bool ok = true;
+    for (int i = Team::thread() + 1; ok && i < topology().lanes; i += Team::size()) {
       const int rank = topology().served[i];
-      arrived = await(kHello, 0, rank);
-      agreed = !arrived || channel_.agrees(rank, *hello(rank));
+      ok = await(kHello, 0, rank) && channel_.agrees(rank, *hello(rank));
     }
-    if (Team::all(agreed)) return Team::all(arrived);
-    channel_.signal(0, [&](Signal& signal) {
-      for_each_lane([&](int, int rank, int) {
-        if (!has_arrived(kHello, 0, rank) || *hello(rank) == channel_.fingerprint()) return;
-        signal.dissent[channel_.parity()] = *hello(rank);
-        signal.dissenter[channel_.parity()] = rank + 1;
+    if (Team::all(ok)) return true;
+    // Another channel may have found it first. A record that is still being written can only make
+    // the neighbours' message wrong: they fail either way.
+    Fault& fault = channel_.control().fault;
+    if (Team::all(FaultKind{Team::load_relaxed(&fault.kind)} == FaultKind::kMismatch)) {
+      channel_.signal(0, [&](Signal& signal) {
+        signal.dissent[channel_.parity()] = fault.theirs;
+        signal.dissenter[channel_.parity()] = fault.peer + 1;
       });
-    });
+    }
     return false;
   }
 

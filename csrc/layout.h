@@ -24,12 +24,18 @@ struct alignas(64) Signal {
 // The kinds of message between nodes. Tiles go once a step, and the others at most once a call.
 enum Mail : int { kHello, kPlan, kWeights, kDots, kTile };
 
-// What a rank of another node tells one channel. The network keeps no order between messages, so
-// those that can be under way together each have a word of their own, which is set to 1 + the step.
-struct Mailbox {
-  uint64_t fingerprint[2];  // The payload of a hello.
+// The network keeps no order between messages, so those that can be under way together each have a
+// signal word of their own. It holds 1 + the step of the last that arrived.
+struct MailWords {
   uint64_t once[kTile][2];
   uint64_t tile[kMostSlots];
+};
+
+// One channel's mail with one rank of another node.
+struct Mailbox {
+  uint64_t fingerprint[2];  // The payload of its hello.
+  MailWords arrived;
+  MailWords sent;  // What that rank's words for this one will come to.
 };
 
 JAX_EP_ANYWHERE int count_pieces(int tokens, int top_k) { return ceil_div(tokens * top_k, kPiece); }

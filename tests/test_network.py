@@ -1,6 +1,8 @@
 """The path between nodes: the test network's teeth, settings, and the finding of nodes."""
 
 import os
+import threading
+import types
 
 import numpy as np
 import pytest
@@ -108,6 +110,24 @@ def test_nvshmem_is_left_alone_within_one_node(monkeypatch):
     Job("cuda")
     assert jax_ep.info().num_nodes == 1
     jax_ep.finalize()
+
+
+def test_a_heap_that_cannot_grow_is_refused_before_nvshmem_is_asked():
+    module = types.SimpleNamespace(free_bytes=lambda _: 600 << 20, heap_allocate=lambda _, n: n)
+    session = nvshmem.Session(module, 0, 2)
+    assert session.allocate(500 << 20, 1) == 500 << 20
+    with pytest.raises(jax_ep.Error, match=f"needs {1 << 30} bytes.*MEM_FRACTION"):
+        session.allocate(513 << 20, 1)
+
+
+def test_a_collective_call_that_hangs_ends_in_an_error_and_so_do_later_inits(monkeypatch):
+    monkeypatch.setattr(nvshmem, "_failure", None)
+    release = threading.Event()
+    module = types.SimpleNamespace(heap_free=lambda *_: release.wait())
+    for call in (lambda: nvshmem.Session(module, 0, 2).free(8, 0.1), lambda: nvshmem.session(2, 1)):
+        with pytest.raises(jax_ep.Error, match=r"NVSHMEM did not return in 0\.1 s"):
+            call()
+    release.set()
 
 
 def test_the_buffer_of_64_ranks_in_8_nodes_stays_small():

@@ -63,6 +63,7 @@ void bind(nb::module_& module) {
   module.def("attach", heap::attach, without_gil);
   module.def("heap_allocate", heap::allocate, without_gil);
   module.def("heap_free", heap::release, without_gil);
+  module.def("free_bytes", heap::free_bytes);
   module.def("heap_peer", heap::peer);
 #endif
 

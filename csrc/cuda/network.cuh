@@ -16,16 +16,19 @@ namespace jax_ep::gpu {
 struct Network {
   static constexpr bool kHasNetwork = true;
 
-  // NVSHMEM picks the queue pair by the block's index, so the channels share them out. SET, unlike
-  // ADD, needs no atomics of the NIC.
+  // NVSHMEM picks the queue pair by the block's index, so the channels share them out.
+  //
+  // The signal adds. NVSHMEM 3.4.5's IBRC transport makes a SET a plain RDMA write, which PCIe's
+  // relaxed ordering may let pass the data, while an atomic waits for the writes before it. On
+  // IBGDA an add also takes fewer work requests.
   __device__ static void put_with_signal(Control& control, int, int to, void* target,
                                          const void* source, int64_t bytes, uint64_t* word,
-                                         uint64_t value) {
+                                         uint64_t increase) {
     // Puts the block's writes to `source` before the NIC's reads. NVSHMEM's call opens with a
     // barrier.
     __syncthreads();
     if (threadIdx.x == 0) __threadfence_system();
-    nvshmemx_putmem_signal_nbi_block(target, source, bytes, word, value, NVSHMEM_SIGNAL_SET,
+    nvshmemx_putmem_signal_nbi_block(target, source, bytes, word, increase, NVSHMEM_SIGNAL_ADD,
                                      control.topology.processes[to]);
   }
 

@@ -35,11 +35,11 @@ TestNetwork::Clock::time_point TestNetwork::random_time() {
 }
 
 bool TestNetwork::put_with_signal(int channel, int to, void* target, const void* source,
-                                  int64_t bytes, uint64_t* word, uint64_t value) {
+                                  int64_t bytes, uint64_t* word, uint64_t increase) {
   const auto offset = [&](const void* at) {
     return reinterpret_cast<intptr_t>(at) - reinterpret_cast<intptr_t>(own_.data);
   };
-  if (flaw_ == "stray-sources") source = &value;
+  if (flaw_ == "stray-sources") source = &increase;
   if (offset(source) < 0 || offset(source) + bytes > own_.bytes) return false;
   std::byte* there = buffers_.at(to) + offset(target);
   const std::byte* here = own_.data + offset(source);
@@ -59,7 +59,7 @@ bool TestNetwork::put_with_signal(int channel, int to, void* target, const void*
   const bool is_bare = flaw_ == "bare-signals" && bytes > int64_t{sizeof(uint64_t)};
   // Pairs with the acquire in `Team::test_signal`.
   pending_.emplace(is_bare ? random_time() : std::max(last, random_time()),
-                   [=] { __atomic_store_n(signal, value, __ATOMIC_RELEASE); });
+                   [=] { __atomic_fetch_add(signal, increase, __ATOMIC_RELEASE); });
   changed_.notify_all();
   return true;
 }

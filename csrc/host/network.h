@@ -27,7 +27,7 @@ class TestNetwork final : public backend::Network {
 
   // False if the source is not in the symmetric buffer, where a NIC could not read it.
   bool put_with_signal(int channel, int to, void* target, const void* source, int64_t bytes,
-                       uint64_t* word, uint64_t value);
+                       uint64_t* word, uint64_t increase);
 
   void drain() override;
   std::vector<int64_t> carried() override;

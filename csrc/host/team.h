@@ -36,9 +36,10 @@ struct Team {
 
   static constexpr bool kHasNetwork = true;
   static void put_with_signal(Control& control, int channel, int to, void* target,
-                              const void* source, int64_t bytes, uint64_t* word, uint64_t value) {
+                              const void* source, int64_t bytes, uint64_t* word,
+                              uint64_t increase) {
     auto& network = *static_cast<TestNetwork*>(static_cast<backend::Network*>(control.network));
-    if (network.put_with_signal(channel, to, target, source, bytes, word, value)) return;
+    if (network.put_with_signal(channel, to, target, source, bytes, word, increase)) return;
     if (swap_if(&control.fault.kind, 0, uint32_t(FaultKind::kStrayPut)) == 0)
       control.fault.peer = to;
   }

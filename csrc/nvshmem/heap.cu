@@ -22,7 +22,7 @@ std::string version_text(int major, int minor, int patch) {
 
 }  // namespace
 
-void attach(int device) {
+void attach(int device, int process, int processes) {
   gpu::use(device);
   require_started();
   // nvshmem_init would end the process over this.
@@ -37,19 +37,26 @@ void attach(int device) {
                      NVSHMEM_VENDOR_PATCH_VERSION) +
         "; install that or a later one of its major version");
   }
+  if (nvshmem_my_pe() != process || nvshmem_n_pes() != processes) {
+    throw std::runtime_error("another library has started NVSHMEM, with other ranks than JAX's");
+  }
   // With the host library up, this only hands it the device state that is linked into this module.
   nvshmem_init();
   require_started();
 }
 
+int64_t free_bytes(int device) {
+  gpu::use(device);
+  size_t free = 0, total = 0;
+  gpu::check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+  return free;
+}
+
 uintptr_t allocate(int device, int64_t bytes) {
   gpu::use(device);
   void* data = nvshmem_align(kAlignment, bytes);
-  if (!data) {
-    throw std::runtime_error(
-        "NVSHMEM could not allocate " + std::to_string(bytes) +
-        " bytes beside XLA's pool (XLA_PYTHON_CLIENT_MEM_FRACTION sets its size)");
-  }
+  if (!data)
+    throw std::runtime_error("NVSHMEM could not allocate " + std::to_string(bytes) + " bytes");
   return reinterpret_cast<uintptr_t>(data);
 }
 

@@ -5,8 +5,11 @@
 
 namespace jax_ep::heap {
 
-// Makes this module's kernels known to NVSHMEM.
-void attach(int device);
+// Makes this module's kernels known to NVSHMEM, which must number the processes as JAX does.
+void attach(int device, int process, int processes);
+
+// The device's memory that nothing holds.
+int64_t free_bytes(int device);
 
 // Every process of the job makes these calls, with the same sizes and in the same order.
 uintptr_t allocate(int device, int64_t bytes);

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -91,9 +90,9 @@ def disconnect(
             endpoint.release(not any(is_mapped for is_mapped, _ in states))
     if troubles:
         raise StateError(f"finalize() could not free the buffers: {troubles[0]}")
-    # After a fault a put may still be on its way, and NVSHMEM's free may never return.
+    # After a fault a put may still be on its way, so that memory is never used again.
     for session, address in [] if np.any(states) else heaps:
-        session.free(address)
+        session.free(address, timeout)
 
 
 def _agree(settings: Settings) -> None:
@@ -197,10 +196,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     addresses: list[str] = []
     try:
         if session:
-            heaps = rendezvous.on_every_process(
-                lambda: session.allocate(layout.total_bytes), timeout
-            )
-            heap = heaps[jax.process_index()]
+            heap = session.allocate(layout.total_bytes, timeout)
         addresses = _on_every_device(site.mesh, timeout, allocate)
         _on_every_device(site.mesh, timeout, map_peers)
     except StateError as error:

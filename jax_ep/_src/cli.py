@@ -62,10 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         "selftest",
         allow_abbrev=False,
         help="check the results and the bandwidth on this machine or cluster",
-        description="Checks dispatch, combine and their gradients, and prints the bandwidth between "
-        "ranks and between nodes. Started by Slurm or Open MPI, "
-        "with one process for each GPU, it tests that job. Otherwise, or "
-        "with -n, it starts ranks on this machine.",
+        description="Checks dispatch, combine and their gradients, and prints the bandwidth "
+        "between ranks and between nodes. Started by Slurm or Open MPI, with one process for each "
+        "GPU, it tests that job. Otherwise, or with -n, it starts ranks on this machine.",
     )
     _add_job_options(check)
     bench_options.add_to(check)

@@ -7,6 +7,9 @@ allocations, also one with no device in the mesh.
 import ctypes
 import dataclasses
 import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
@@ -31,26 +34,78 @@ _DEFAULTS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+# NVSHMEM's heap grows in steps of this size, unless NVSHMEM_CUMEM_GRANULARITY says otherwise.
+_HEAP_STEP = 512 << 20
+
+
+@dataclasses.dataclass
 class Session:
-    """A running NVSHMEM."""
+    """A running NVSHMEM. Every process makes the same calls, in the same order."""
 
     module: ModuleType
     device: int
     queue_pairs: int
     # For each process, those whose memory it has mapped.
-    reach: list[set[int]]
+    reach: list[set[int]] = dataclasses.field(default_factory=list)
+    _sizes: dict[int, int] = dataclasses.field(default_factory=dict)
+    _heap_bytes: int = 0  # The heap never shrinks.
 
-    def allocate(self, size: int) -> int:
-        return int(self.module.heap_allocate(self.device, size))
+    def allocate(self, size: int, timeout: float) -> int:
+        heap_bytes = max(self._heap_bytes, sum(self._sizes.values()) + size)
+        self.require_room(size, heap_bytes - self._heap_bytes, timeout)
+        address = _collective(lambda: self.module.heap_allocate(self.device, size), timeout)
+        self._sizes[address], self._heap_bytes = size, heap_bytes
+        return int(address)
 
-    def free(self, address: int) -> None:
-        self.module.heap_free(self.device, address)
+    def free(self, address: int, timeout: float) -> None:
+        _collective(lambda: self.module.heap_free(self.device, address), timeout)
+        del self._sizes[address]
+
+    def require_room(self, size: int, growth: int, timeout: float) -> None:
+        """NVSHMEM answers a lack of memory by dropping its whole heap and ending the process."""
+
+        def check() -> None:
+            step = os.environ.get("NVSHMEM_CUMEM_GRANULARITY", "")
+            unit = int(step) if step.isdecimal() and int(step) else _HEAP_STEP
+            needed, free = -(-growth // unit) * unit, self.module.free_bytes(self.device)
+            if needed > free:
+                raise StateError(
+                    f"NVSHMEM needs {needed} bytes more to hold {size}, and {free} are free beside "
+                    "XLA's pool; lower XLA_PYTHON_CLIENT_MEM_FRACTION"
+                )
+
+        rendezvous.on_every_process(check, timeout)
 
 
 _session: Session | None = None
-# NVSHMEM cannot try again after a start that failed.
+# NVSHMEM is of no more use once one of its collective calls has failed.
 _failure: StateError | None = None
+
+
+def _collective(call: Callable[[], Any], timeout: float) -> Any:
+    """Makes one of NVSHMEM's collective calls, which have no deadline of their own."""
+    global _failure
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    def wait() -> None:
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            outcome.result(timeout)
+        except TimeoutError:
+            raise StateError(f"a call to NVSHMEM did not return in {timeout:g} s") from None
+
+    try:
+        rendezvous.on_every_process(wait, timeout)
+    except StateError as error:
+        _failure = error
+        raise
+    return outcome.result()
 
 
 def queue_pairs_in_force(wanted: int | None) -> int:
@@ -85,7 +140,6 @@ def _load() -> tuple[Any, ModuleType]:
 
 
 def _start(queue_pairs: int | None, timeout: float) -> Session:
-    global _failure
     device = jax.local_devices()[0].local_hardware_id
 
     def check_ready() -> None:
@@ -97,32 +151,28 @@ def _start(queue_pairs: int | None, timeout: float) -> Session:
             bindings.get_uniqueid(unique.ptr)
         return ctypes.string_at(unique.ptr, _UNIQUE_ID_BYTES).hex()
 
-    def join(unique_id: bytes) -> None:
+    def join() -> None:
         unique, attributes = bindings.uniqueid(), bindings.InitAttr()
         ctypes.memmove(unique.ptr, unique_id, _UNIQUE_ID_BYTES)
         me, processes = jax.process_index(), jax.process_count()
+        module.describe(device)  # NVSHMEM takes the thread's current device.
         bindings.set_attr_uniqueid_args(me, processes, unique.ptr, attributes.ptr)
         bindings.hostlib_init_attr(bindings.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
-        module.attach(device)
+        module.attach(device, me, processes)
 
-    def find_reach() -> list[int]:
-        word = module.heap_allocate(device, 8)
-        mapped = [p for p in range(jax.process_count()) if module.heap_peer(word, p)]
-        module.heap_free(device, word)
-        return mapped
-
-    # NVSHMEM's collective calls have no deadline, so each follows a round that has one.
     rendezvous.on_every_process(check_ready, timeout)
     bindings, module = _load()
     fill_environment(queue_pairs)
-    try:
-        unique_id = bytes.fromhex(rendezvous.on_every_process(make_id, timeout)[0])
-        rendezvous.on_every_process(lambda: join(unique_id), timeout)
-        reach = rendezvous.on_every_process(find_reach, timeout)
-    except StateError as error:
-        _failure = error
-        raise
-    return Session(module, device, queue_pairs_in_force(queue_pairs), [set(r) for r in reach])
+    started = Session(module, device, queue_pairs_in_force(queue_pairs))
+    started.require_room(1, 1, timeout)
+    unique_id = bytes.fromhex(rendezvous.on_every_process(make_id, timeout)[0])
+    _collective(join, timeout)
+
+    word = started.allocate(8, timeout)
+    mapped = [process for process in range(jax.process_count()) if module.heap_peer(word, process)]
+    started.free(word, timeout)
+    started.reach = [set(theirs) for theirs in rendezvous.all_gather(mapped, timeout, "init()")]
+    return started
 
 
 def session(queue_pairs: int | None, timeout: float) -> Session:

@@ -57,6 +57,8 @@ def all_gather(value: Any, timeout: float, purpose: str) -> list[Any]:
     if trouble is not None:
         missing = [process for process in range(processes) if process not in found]
         who = f"the processes {missing}" if missing else "a process that came too late"
+        if isinstance(value, dict) and "error" in value:
+            who += f", after it had failed here ({value['error']})"
         raise StateError(
             f"{purpose} waited {timeout:g} s for {who}; every process must call it"
         ) from trouble

@@ -77,7 +77,7 @@ def test_ids_out_of_range_go_nowhere_and_are_counted(backend):
 
 @pytest.mark.parametrize(("top_k", "hidden"), [(1, 2880), (17, 3584), (33, 7), (33, 1)])
 def test_unusual_choice_counts_and_widths(backend, top_k, hidden):
-    job = Job(backend, max_tokens=6, hidden=hidden, top_k=top_k)
+    job = Job(backend, min(8, jax.device_count()), max_tokens=6, hidden=hidden, top_k=top_k)
     job.check_everything(job.ids(6, top_k, 40), hidden, jnp.bfloat16, num_experts=40)
 
 

@@ -110,7 +110,7 @@ def test_sums_are_taken_in_float32_and_a_float32_wire_leaves_them_unrounded(back
 
 @pytest.mark.parametrize(("hidden", "wire"), [(3000, None), (3000, np.float32), (1501, None)])
 def test_rows_far_wider_than_the_buffers_take_several_passes(backend, hidden, wire):
-    job = Job(backend, max_tokens=9, hidden=8)
+    job = Job(backend, min(16, jax.device_count()), max_tokens=9, hidden=8)
     ids = job.ids(9, 3, 16)
     job.check_everything(ids, hidden, jnp.bfloat16, wire, fused=wire is None, num_experts=16)
 
