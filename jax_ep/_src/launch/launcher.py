@@ -63,6 +63,8 @@ def _environment(rank: int, on_gpu: bool, mps: gpus.Mps | None) -> dict[str, str
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         environment["NCCL_HOSTID"] = f"jax-ep-rank-{rank}"
         environment.setdefault("NCCL_IB_DISABLE", "1")
+        # One block a rank, so that NCCL's waiting kernels cannot take the SMs that ours need.
+        environment.setdefault("NCCL_MAX_NCHANNELS", "1")
         environment.setdefault("NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "1")
     return environment
 
