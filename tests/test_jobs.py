@@ -27,6 +27,7 @@ def test_conformance(name, processes, cpu_devices):
         JAX_NUM_CPU_DEVICES=str(cpu_devices),
         # NVSHMEM reads this once, and the suite asks for four.
         NVSHMEM_IBGDA_NUM_RC_PER_PE="4",
+        XLA_FLAGS="--xla_gpu_autotune_level=0",  # Tuning hundreds of small programs takes long.
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
     )
     print(output)

@@ -43,7 +43,8 @@ def set_up(options: Options) -> tuple[Mesh, Workload, Data]:
     info = jax_ep.info()
     nodes = f" as {info.num_nodes} nodes" if spans_nodes() else ""
     device = devices[0].device_kind
-    show(f"{work.ranks} ranks{nodes} on {device}, JAX {jax.__version__}, backend {info.backend}")
+    ranks = "1 rank" if work.ranks == 1 else f"{work.ranks} ranks"
+    show(f"{ranks}{nodes} on {device}, JAX {jax.__version__}, backend {info.backend}")
     show(
         f"T = {work.tokens}, H = {work.hidden}, E = {work.experts}, K = {work.top_k}, bfloat16, "
         f"uniform routing, capacity {work.capacity}"
