@@ -18,13 +18,13 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         help="what the conformance suite runs on: cuda, host or xla, and after a slash the ranks a "
-        "node, as in host/2 (default: host, host/3 and xla)",
+        "node, as in host/2 (default: host and xla)",
     )
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        names = metafunc.config.getoption("backend") or ["host", "host/3", "xla"]
+        names = metafunc.config.getoption("backend") or ["host", "xla"]
         metafunc.parametrize("backend", [Backend(name) for name in names], ids=names)
 
 

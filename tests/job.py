@@ -44,6 +44,11 @@ class Job:
         defaults["ranks_per_node"] = getattr(backend, "ranks_per_node", None)
         jax_ep.init(self.mesh, axis_name, backend=str(backend), **defaults | sizes)
         assert jax_ep.info().backend == backend
+        # On the CPU, optimising a small program takes far longer than running it.
+        is_small = sizes.get("max_tokens", 0) * sizes.get("hidden", 0) < 2**14
+        self.options = (
+            {"xla_backend_optimization_level": 0} if is_small and backend != "cuda" else None
+        )
         devices = enumerate(self.mesh.devices.flat)
         self.local = [i for i, device in devices if device.process_index == jax.process_index()]
         if not self.local:
@@ -79,8 +84,8 @@ class Job:
         specs = {"in_specs": self.spec, "out_specs": self.spec}
         return jax.shard_map(on_rank, mesh=self.mesh, **specs, **options)
 
-    def jit(self, function, **options):
-        return jax.jit(self.shard_map(function), **options)
+    def jit(self, function, compiler_options=None):
+        return jax.jit(self.shard_map(function), compiler_options=compiler_options or self.options)
 
     def run(self, function, *arrays):
         results = self.get(self.jit(function)(*self.put(arrays)))

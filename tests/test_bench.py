@@ -15,9 +15,25 @@ from tests.job import Job
 SMALL = ["--tokens", 20, "--hidden", 256, "--experts", 7, "--top-k", 2]
 
 
+def flags(platform):
+    """On the CPU, optimising these small programs takes longer than running them."""
+    return {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if platform == "cpu" else {}
+
+
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=needs_gpu)])
 def test_it_prints_a_time_and_a_floor_for_every_case(platform):
-    output = run(*JAX_EP, "bench", "-n", 2, "--platform", platform, "--ranks-per-node", 1, *SMALL)
+    output = run(
+        *JAX_EP,
+        "bench",
+        "-n",
+        2,
+        "--platform",
+        platform,
+        "--ranks-per-node",
+        1,
+        *SMALL,
+        **flags(platform),
+    )
     assert re.search(r"sends [\d,]+ bytes between nodes.* and [\d,]+ of metadata", output)
     assert f"backend {'host' if platform == 'cpu' else 'cuda'}" in output
     for name in ["dispatch", "combine", "round trip", "forward + backward", "free exchange"]:
@@ -27,7 +43,7 @@ def test_it_prints_a_time_and_a_floor_for_every_case(platform):
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=needs_gpu)])
 def test_selftest_passes_across_nodes_and_prints_the_bandwidth(platform):
     options = ["-n", 3, "--platform", platform, "--ranks-per-node", 2]
-    output = run(*JAX_EP, "selftest", *options, *SMALL)
+    output = run(*JAX_EP, "selftest", *options, *SMALL, **flags(platform))
     assert re.search(
         r"3 ranks as 2 nodes.*were exact.*combine( +[\d,.]+){3}\n.*Passed", output, re.S
     )

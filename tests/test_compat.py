@@ -48,6 +48,17 @@ def test_calls_are_allowed_in_custom_derivatives_and_while_loops():
     job.assert_close(job.run(twice, x, ids, weights), wanted)
 
 
+def test_check_leaves_the_token_on_the_devices():
+    job = Job("host")
+    inputs = round_trip_inputs(job)
+    function, placed = job.jit(round_trip), job.put(inputs)
+    function(*placed)
+    jax_ep.check()
+    with jax.transfer_guard_host_to_device("disallow"):
+        y = function(*placed)
+    job.assert_close(job.get(y), dense_round_trip(*inputs))
+
+
 def test_a_refused_call_does_not_poison_the_calls_after_the_next_init():
     job = Job("host")
     inputs = round_trip_inputs(job)

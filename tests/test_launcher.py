@@ -58,13 +58,15 @@ def wait_until(condition):
 
 def test_ranks_form_one_job_and_get_the_scripts_arguments(script):
     path = script(
-        "import sys, jax\n"
+        "import atexit, pickle, sys, jax\n"
+        "class Mine: pass\n"
+        "atexit.register(pickle.dumps, Mine())\n"
         "jax.distributed.initialize()\n"
         "rank = f'{jax.process_index()}/{jax.device_count()}'\n"
         "sys.stdout.write(f'{rank} {__name__} {sys.argv[1:]}\\n')"
     )
-    lines = run(*ON_CPU, "-n", 2, path, "-n", "a b").splitlines()
-    assert sorted(lines) == [f"{rank}/2 __main__ ['-n', 'a b']" for rank in range(2)]
+    lines = run(*ON_CPU, "-n", 2, path, "--", "-n", "a b").splitlines()
+    assert sorted(lines) == [f"{rank}/2 __main__ ['--', '-n', 'a b']" for rank in range(2)]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,7 @@ def test_no_rank_outlives_the_launcher(script, tmp_path, number):
 
 def test_bad_arguments_are_refused_before_anything_starts():
     assert "there is no script 'absent.py'" in run(*ON_CPU, "absent.py", status=2)
+    assert "needs a script" in run(*ON_CPU, status=2)
     assert "not a whole number above 0" in run(*ON_CPU, "-n", 0, "README.md", status=2)
     no_gpu = run(
         *JAX_EP, "launch", "--platform", "gpu", "README.md", status=2, CUDA_VISIBLE_DEVICES=""

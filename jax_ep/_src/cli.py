@@ -10,7 +10,7 @@ import jax
 
 from jax_ep._src.bench import options as bench_options
 from jax_ep._src.bench import selftest
-from jax_ep._src.errors import Error
+from jax_ep._src.errors import ArgumentError, Error
 from jax_ep._src.launch import launcher
 
 # Where schedulers give the number of processes. The last is for a job that is started by hand.
@@ -45,8 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_job_options(launch)
     launch.add_argument("-m", dest="module", action="store_true", help="the script is a module")
-    launch.add_argument("script")
-    launch.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    # As one argument, since argparse would drop a `--` that follows a separate one for the script.
+    launch.add_argument(
+        "script", nargs=argparse.REMAINDER, help="the script, and the arguments to pass on to it"
+    )
 
     bench = commands.add_parser(
         "bench",
@@ -88,7 +90,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         if args.command == "launch":
-            program = launcher.Program(args.script, args.module, args.arguments)
+            words = args.script[args.script[:1] == ["--"] :]
+            if not words:
+                raise ArgumentError("launch needs a script, as in `jax-ep launch -n 8 train.py`")
+            program = launcher.Program(words[0], args.module, words[1:])
         else:
             options = bench_options.Options.from_arguments(args)
             if args.command == "selftest" and args.ranks is None and _join_cluster(args.platform):

@@ -41,17 +41,20 @@ def ordering_effects(devices: int) -> frozenset[Any]:
     return frozenset({_Order(devices), _Unordered()})
 
 
-def drain_ordered_calls() -> None:
-    """Waits for this thread's ordered calls, and forgets their tokens.
+def drain_ordered_calls(forget: bool = False) -> None:
+    """Waits for this thread's ordered calls. With `forget`, the next one starts a new chain.
 
-    The token of a failed call would fail every later call, and then the exit.
+    The token of a failed call is always forgotten, or it would fail every later call and the exit.
     """
     tokens = dispatch.runtime_tokens
     ours = [effect for effect in tokens.current_tokens if isinstance(effect, _Order)]
     for effect in ours:
+        token = tokens.current_tokens.pop(effect)
         # The caller of the function that failed gets the same error from its results.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            tokens.current_tokens.pop(effect).block_until_ready()
+            token.block_until_ready()
+            if not forget:
+                tokens.current_tokens[effect] = token
     for device, token in list(tokens.output_runtime_tokens.items()) if ours else []:
         try:
             token.block_until_ready()

@@ -247,6 +247,8 @@ def finalize() -> None:
     """Frees all that `init` set up. Every process calls it; `init` may follow."""
     with _lock:
         _log_unreported_faults()
+        # The next mesh may have other devices, to which JAX could not move the token.
+        compat.drain_ordered_calls(forget=True)
         endpoints, heaps = _endpoints(), _heaps(_connections)
         timeouts = [c.settings.timeout for c in _connections if c.group.backend != "xla"]
         _connections.clear()

@@ -129,6 +129,12 @@ def test_overflow_keeps_the_first_rows_of_each_expert(backend, capacity, align):
     assert plan.fields["num_dropped"].sum() > 0
 
 
+def test_strict_promotion_rules_are_kept(backend):
+    job = Job(backend)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        job.check_everything(job.ids(9, 3, 16), 8, jnp.bfloat16, num_experts=16, capacity=20)
+
+
 def test_the_most_experts_and_choices(backend):
     job = Job(backend, max_tokens=9, top_k=256)
     job.check_everything(job.ids(9, 256, 8192), 4, num_experts=8192, capacity=2000)

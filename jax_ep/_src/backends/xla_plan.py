@@ -16,8 +16,8 @@ def _cut(wanted: Array, spec: PlanSpec) -> Array:
 
     level = lax.fori_loop(0, 31, try_bit, jnp.int32(0))
     kept = jnp.minimum(blocks, level)
-    was_cut = blocks > level
-    kept += was_cut & (jnp.cumsum(was_cut) <= room - kept.sum())
+    was_cut = (blocks > level).astype(jnp.int32)
+    kept += jnp.where(jnp.cumsum(was_cut) <= room - kept.sum(), was_cut, 0)
     return jnp.minimum(wanted, kept * spec.align)
 
 

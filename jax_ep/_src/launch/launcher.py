@@ -118,7 +118,7 @@ def _end(processes: Sequence[RankProcess], mps: gpus.Mps | None) -> None:
 
 def launch(program: Program, ranks: int | None, platform: str) -> int:
     """Runs the job, and returns the exit status of the first rank that failed, or 0."""
-    if not program.is_module and not os.path.exists(program.script):
+    if not program.is_module and not os.path.isfile(program.script):
         raise ArgumentError(f"there is no script {program.script!r}")
     gpu_count = _usable_gpus(platform)
     ranks = ranks or (gpu_count if gpu_count > 1 else _DEFAULT_RANKS)

@@ -9,11 +9,13 @@ import atexit
 import contextlib
 import json
 import os
+import pathlib
 import runpy
 import socket
 import sys
 import threading
 import traceback
+import types
 from typing import Any
 
 import jax
@@ -75,9 +77,12 @@ def _run(job: dict[str, Any]) -> None:
     if job["is_module"]:
         sys.path.insert(0, os.getcwd())
         runpy.run_module(job["script"], run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.abspath(job["script"])))
-        runpy.run_path(job["script"], run_name="__main__")
+        return
+    sys.path.insert(0, os.path.dirname(os.path.abspath(job["script"])))
+    # Unlike runpy's, this module stays `__main__` for the script's threads and exit handlers.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = job["script"]
+    exec(compile(pathlib.Path(job["script"]).read_bytes(), job["script"], "exec"), vars(module))
 
 
 def main(job: dict[str, Any]) -> None:
