@@ -5,8 +5,7 @@ import jax
 import pytest
 
 import jax_ep
-from jax_ep._src import rendezvous
-from tests.job import Backend
+from tests.job import Backend, from_all
 
 if not jax.distributed.is_initialized():
     jax.config.update("jax_platforms", "cpu")
@@ -32,5 +31,5 @@ def pytest_generate_tests(metafunc):
 def fresh_runtime():
     yield
     # A process with no device in a test's mesh gets here long before the others.
-    rendezvous.all_gather(None, 600, "the test")
+    from_all()
     jax_ep.finalize()

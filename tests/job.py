@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_ep
+from jax_ep._src import rendezvous
 from tests import oracle
 
 AXIS = "expert"
@@ -21,6 +22,11 @@ class Backend(str):
         backend = super().__new__(cls, name)
         backend.ranks_per_node = int(ranks_per_node) if ranks_per_node else None
         return backend
+
+
+def from_all(value=None):
+    """Every process's value, once all have come here."""
+    return rendezvous.all_gather(value, 600, "the test")
 
 
 def make_mesh(shape, names, axis_type=AxisType.Auto):
@@ -118,6 +124,10 @@ class Job:
         assert found.dtype == rows.dtype
         bound = oracle.combine_bound(rows, plan, weights, wire, jax_ep.info().num_nodes or 1)
         self.assert_within(found, oracle.combine(rows, plan, weights), bound)
+
+    def check_round_trip(self, **sizes):
+        inputs = round_trip_inputs(self, **sizes)
+        self.assert_close(self.run(round_trip, *inputs), dense_round_trip(*inputs))
 
     def check_everything(self, ids, hidden, dtype=np.float32, wire=None, fused=False, **options):
         """Plan, dispatch, combine and combine's gradients, against the oracle.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_ep
-from tests.job import AXIS, Job, dense_round_trip, make_mesh, round_trip, round_trip_inputs
+from tests.job import AXIS, Job, make_mesh
 
 IDS = np.zeros((4, 2), np.int32)
 X = np.zeros((4, 8), np.float32)
@@ -82,8 +82,7 @@ def test_each_bad_call_names_its_argument_and_the_runtime_stays_usable(backend):
             with pytest.raises(jax_ep.Error, match=message) as caught:
                 jax.eval_shape(job.shard_map(call))
             assert isinstance(caught.value, kind), message
-    inputs = round_trip_inputs(job)
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+    job.check_round_trip()
 
 
 @pytest.mark.parametrize("call", [plan, both, jax_ep.info, jax_ep.check])

@@ -11,18 +11,13 @@ from jax.sharding import Mesh
 
 import jax_ep
 from jax_ep._src import native, settings, topology
-from tests.job import AXIS, Job, dense_round_trip, make_mesh, round_trip, round_trip_inputs
+from tests.job import AXIS, Job, make_mesh
 
 SIZES = {"max_tokens": 64, "hidden": 64, "top_k": 4}
 
 
 def init(**options):
     jax_ep.init(**{"mesh": make_mesh((8,), (AXIS,)), "axis_name": AXIS} | SIZES | options)
-
-
-def assert_works(job):
-    inputs = round_trip_inputs(job)
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
 
 
 def shared_memory():
@@ -68,7 +63,7 @@ def test_a_second_init_that_fits_does_nothing():
     before = jax_ep.info(), shared_memory()
     init(max_tokens=8, top_k=1)
     assert (jax_ep.info(), shared_memory()) == before
-    assert_works(job)
+    job.check_round_trip()
 
 
 @pytest.mark.parametrize(
@@ -79,7 +74,7 @@ def test_a_second_init_that_does_not_fit_says_to_finalize(more):
     job = Job("host")
     with pytest.raises(jax_ep.Error, match=rf"^{next(iter(more))} is .*call finalize\(\) first"):
         init(**more)
-    assert_works(job)
+    job.check_round_trip()
     jax_ep.finalize()
     init(**more)
 
@@ -88,13 +83,13 @@ def test_a_mesh_that_a_trace_could_not_tell_from_the_first_is_refused():
     job = Job("host")
     with pytest.raises(jax_ep.Error, match="cannot tell the two apart"):
         init(mesh=Mesh(job.mesh.devices[::-1], (AXIS,)))
-    assert_works(job)
+    job.check_round_trip()
 
 
 def test_meshes_of_one_shape_on_other_devices_are_told_apart_by_device(backend):
     jobs = [Job(backend, mesh=Mesh(half, (AXIS,))) for half in np.reshape(jax.devices(), (2, 4))]
     for job in jobs * 2:
-        assert_works(job)
+        job.check_round_trip()
 
 
 def test_buffer_bytes_adds_up_a_ranks_groups():
@@ -112,7 +107,7 @@ def test_cycles_of_init_and_finalize_leak_nothing():
         jax_ep.finalize()
         assert shared_memory() == (held[0] - 8, held[1] - 8)
         init()
-    assert_works(Job("host"))
+    Job("host").check_round_trip()
 
 
 def test_peers_that_cannot_map_each_other_fall_back_with_one_warning_unless_asked_by_name(
@@ -135,7 +130,7 @@ def test_peers_that_cannot_map_each_other_fall_back_with_one_warning_unless_aske
     assert "no peer access" in str(warning.message)
     assert warning.filename == __file__
     assert shared_memory() == before
-    assert_works(Job("xla"))
+    Job("xla").check_round_trip()
 
 
 def test_a_group_that_spans_machines_falls_back(monkeypatch):

@@ -11,8 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src import rendezvous
-from tests.job import AXIS, Job, dense_round_trip, round_trip, round_trip_inputs
+from tests.job import AXIS, Job, dense_round_trip, from_all, round_trip, round_trip_inputs
 
 
 @pytest.fixture
@@ -40,9 +39,9 @@ def run_unchecked(job, function, *inputs):
     """Compiles everywhere first, so that a short deadline is not spent on waiting for that."""
     inputs = job.put(inputs)
     compiled = job.jit(function).lower(*inputs).compile()
-    rendezvous.all_gather(None, 600, "the test")
+    from_all()
     results = job.get(compiled(*inputs))
-    rendezvous.all_gather(None, 600, "the test")
+    from_all()
     return results
 
 
@@ -55,14 +54,13 @@ def test_a_rank_that_skips_a_call_is_named_after_the_timeout(native_backend, sev
 
     y = run_unchecked(job, all_but_the_last, *inputs)
     assert np.isnan(y[np.array(job.local) != last]).all()
-    faults = "\n".join(rendezvous.all_gather(fault(), 600, "the test"))
+    faults = "\n".join(from_all(fault()))
     assert f"waited 3 s for rank {last} in plan of 12 tokens" in faults
     # Across nodes, some ranks wait for the one that forwards for it.
     assert faults.count("waited 3 s for rank") == last
 
     jax_ep.finalize()
-    job = Job(native_backend)
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+    Job(native_backend).check_round_trip()
 
 
 def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):
@@ -123,7 +121,7 @@ def test_calls_from_two_threads_are_right_or_are_reported(native_backend):
 
 def test_a_corrupted_plan_causes_no_stray_access(native_backend):
     job = Job(native_backend)
-    x, ids, weights = inputs = round_trip_inputs(job)
+    x, ids, weights = round_trip_inputs(job)
 
     def corrupted(x, ids, weights):
         plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
@@ -133,7 +131,7 @@ def test_a_corrupted_plan_causes_no_stray_access(native_backend):
         return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 
     job.assert_equal(job.run(corrupted, x, ids, weights), np.zeros_like(x))
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+    job.check_round_trip()
 
 
 def test_a_compiled_function_outlives_finalize_and_the_same_init(backend):
@@ -168,6 +166,4 @@ def test_processes_that_give_init_different_sizes_all_raise(backend):
         pytest.skip("needs several processes")
     with pytest.raises(jax_ep.Error, match="max_tokens is 64 on process 0 but 65 on process 1"):
         Job(backend, max_tokens=64 + jax.process_index())
-    job = Job(backend)
-    inputs = round_trip_inputs(job)
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+    Job(backend).check_round_trip()

@@ -7,7 +7,7 @@ from jax.sharding import AxisType, Mesh
 
 import jax_ep
 from tests import oracle
-from tests.job import AXIS, Job, dense_round_trip, make_mesh, round_trip, round_trip_inputs
+from tests.job import AXIS, Job, make_mesh, round_trip_inputs
 
 
 def two_axes(names, axis_type=AxisType.Auto):
@@ -53,5 +53,4 @@ def test_a_second_init_adds_a_group_for_another_axis(backend):
 
 def test_ranks_follow_the_mesh_and_not_the_device_numbers(backend):
     job = Job(backend, mesh=Mesh(np.array(jax.devices()[::-1]), (AXIS,)))
-    inputs = round_trip_inputs(job)
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+    job.check_round_trip()

@@ -8,19 +8,23 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src import rendezvous, runtime
+from jax_ep._src import runtime
 from tests import oracle
-from tests.job import AXIS, Job, dense_round_trip, make_mesh, round_trip, round_trip_inputs
+from tests.job import (
+    AXIS,
+    Job,
+    dense_round_trip,
+    from_all,
+    make_mesh,
+    round_trip,
+    round_trip_inputs,
+)
 
 
 @pytest.fixture(autouse=True)
 def needs_nodes(backend):
     if backend.ranks_per_node is None or backend == "xla" or jax.device_count() < 2:
         pytest.skip("runs where a native backend is given ranks a node, as in host/2")
-
-
-def total(number):
-    return sum(rendezvous.all_gather(number, 600, "the test"))
 
 
 def test_prefill_and_decode_mix_in_one_init(backend):
@@ -74,8 +78,7 @@ def test_groups_that_straddle_nodes_each_in_its_own_way(backend, names):
 def test_65536_tokens(backend):
     hidden = 512 if backend == "cuda" else 8
     job = Job(backend, min(8, jax.device_count()), max_tokens=65536, hidden=hidden, top_k=2)
-    inputs = round_trip_inputs(job, tokens=65536, hidden=hidden)
-    job.assert_close(job.run(round_trip, *inputs), dense_round_trip(*inputs))
+    job.check_round_trip(tokens=65536, hidden=hidden)
 
 
 def test_a_token_crosses_to_a_node_once_each_way(backend):
@@ -87,7 +90,7 @@ def test_a_token_crosses_to_a_node_once_each_way(backend):
     def sent(ids):
         before = runtime.bytes_between_nodes()
         job.run(lambda *inputs: round_trip(*inputs, experts), x, ids, weights)
-        return total(runtime.bytes_between_nodes() - before)
+        return sum(from_all(runtime.bytes_between_nodes() - before))
 
     ids = job.ids(tokens, 4, experts)
     rank = oracle.plan(ids, experts).rank
