@@ -2,12 +2,15 @@
 
 from jax_ep._src.api import combine, dispatch, plan, plan_and_dispatch
 from jax_ep._src.errors import Error
+from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.plan import Plan
 from jax_ep._src.runtime import check, finalize, info, init
 
 __all__ = [
     "Error",
+    "Fp8",
     "Plan",
+    "Quantized",
     "check",
     "combine",
     "dispatch",

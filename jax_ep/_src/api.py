@@ -3,21 +3,23 @@
 R ranks, T tokens a rank, K choices a token, E experts, L = ceil(E / R), C rows of capacity.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep._src import checks, operands, runtime
-from jax_ep._src.backends.base import Array, MoveSpec, Routing, split_routing
+from jax_ep._src import checks, operands, parcels, runtime
+from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
 from jax_ep._src.errors import ArgumentError
+from jax_ep._src.fp8 import Fp8
 from jax_ep._src.group import AxisName, Group
 from jax_ep._src.plan import Plan
 from jax_ep._src.primitives import exchange, planning
 
-Tree = TypeVar("Tree")
+# An array or a pytree of them.
+Tree = Any
 
 
 def plan(
@@ -27,7 +29,7 @@ def plan(
     axis_name: AxisName,
     capacity: int | None = None,
     align: int = 1,
-    expert_capacity: None = None,
+    expert_capacity: int | None = None,
 ) -> Plan:
     """Decides which row of which rank each choice goes to.
 
@@ -42,13 +44,15 @@ def plan(
       capacity: C. Choices that don't fit are dropped from the largest groups, and counted in
         `num_dropped`. None can never overflow, and takes R times the mean need.
       align: each group is padded with zero rows to a multiple of this.
-      expert_capacity: must be None in this version.
+      expert_capacity: n, in place of `capacity`, for the batched layout: rows are `[L, n, ...]`,
+        and each expert keeps its first n. A multiple of `align`.
     """
-    checks.absent("expert_capacity", expert_capacity, "batched layout")
     group = runtime.current_group("plan", axis_name)
-    ids, spec = operands.ids_and_spec(expert_ids, group, num_experts, capacity, align)
+    ids, spec = operands.ids_and_spec(
+        expert_ids, group, num_experts, capacity, align, expert_capacity
+    )
     [ids] = operands.varying(group, ids)
-    return _as_plan(planning.plan(ids, group, spec), group)
+    return _as_plan(planning.plan(ids, group, spec), group, spec)
 
 
 def dispatch(
@@ -57,8 +61,8 @@ def dispatch(
     weights: ArrayLike | None = None,
     *,
     zero_tail: bool = True,
-    wire: None = None,
-    quantize: None = None,
+    wire: Fp8 | None = None,
+    quantize: Fp8 | None = None,
 ) -> Tree:
     """Sends each token to its experts.
 
@@ -69,16 +73,20 @@ def dispatch(
       zero_tail: False leaves the rows past the last group unwritten, which saves the time to zero
         them. They may then hold NaN, and put it into the gradient of a parameter that is applied
         to every row.
-      wire: must be None in this version.
-      quantize: must be None in this version.
+      wire: the bfloat16, float16 and float32 leaves travel in FP8, and arrive in their own dtype.
+        Derivatives are those of the uncompressed call.
+      quantize: those leaves, which must be `[T, H]`, arrive as `Quantized`. It has no derivative,
+        and excludes `weights` and `wire`.
 
     Returns:
-      `x` with each leaf as `[C, ...]`, grouped by local expert.
+      `x` with each leaf as `[C, ...]`, grouped by local expert; or as `[L, n, ...]` if the plan has
+      an `expert_capacity`.
     """
     group = operands.group_of("dispatch", plan)
-    spec = _dispatch_spec(plan.row_expert.shape[0], zero_tail, wire, quantize)
-    leaves, scales, structure = _tokens(x, weights, plan._row_of.shape[1:])
-    return jax.tree.unflatten(structure, _dispatch_each(leaves, scales, plan, group, spec))
+    routing = _routing(plan, group)
+    spec = _move_spec(plan, zero_tail)
+    shipment = parcels.Shipment(x, weights, wire, quantize, routing.rank_of, group, spec)
+    return shipment.unpack(_send(shipment.parcels, routing, group), operands.row_axes(plan))
 
 
 def combine(
@@ -87,35 +95,38 @@ def combine(
     weights: ArrayLike | None = None,
     *,
     zero_tail: bool = True,
-    wire: DTypeLike | None = None,
+    wire: Fp8 | DTypeLike | None = None,
+    addend: ArrayLike | None = None,
 ) -> Array:
     """Brings the rows back to their tokens: `y[t] = sum over k of weights[t, k] * row(t, k)`.
 
     The sum is taken in float32. Padding and tail are never read.
 
     Args:
-      rows: `[C, ...]` of bfloat16, float16 or float32.
+      rows: `[C, ...]`, or `[L, n, ...]` in the batched layout, of bfloat16, float16 or float32.
       plan: the one that the rows were dispatched by.
       weights: `[T, K]`; None for ones. A weight on a choice that went nowhere has no effect.
       zero_tail: as in `dispatch`, for the gradient of `rows`.
-      wire: `jnp.float32` sends the partial sums unrounded. None sends them in the dtype of `rows`.
+      wire: how the partial sums travel: None in the dtype of `rows`, `jnp.float32` unrounded, and
+        an `Fp8` quantised. The derivatives of the last are those of the uncompressed call.
+      addend: in the shape and dtype of the result. It is added to the sum before that is rounded.
 
     Returns:
       `[T, ...]` in the dtype of `rows`.
     """
     group = operands.group_of("combine", plan)
-    capacity = plan.row_expert.shape[0]
+    routing = _routing(plan, group)
     rows = checks.array("rows", rows)
     checks.summable("rows", rows, "combine")
-    [leaf], _ = operands.leaves_of("rows", rows, capacity, "the plan has a capacity of")
-    wire = rows.dtype if wire is None else checks.dtype("wire", wire)
-    if wire not in (rows.dtype, jnp.float32):
-        raise ArgumentError(f"wire is {wire} but rows is {rows.dtype}; pass None or jnp.float32")
-    spec = MoveSpec(capacity, checks.flag("zero_tail", zero_tail), float_wire=wire != rows.dtype)
-    scale = operands.weights_for(weights, plan._row_of.shape[1:])
-    routing, (flat, scale) = _with_routing(group, plan, leaf.flat(), scale)
-    y = exchange.combine(routing, [(flat, scale)], group=group, spec=spec)
-    return leaf.restore(y)
+    source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
+    [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
+    spec = _with_wire(_move_spec(plan, zero_tail), wire, rows.dtype)
+    ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
+    weights = operands.weights_for(weights, ids.shape)
+    addend = operands.addend_for(addend, tokens + rows.shape[leaf.leading :], rows.dtype)
+    _, flat, scale, start = operands.varying(group, ids, leaf.flat(), weights, addend)
+    y = exchange.combine(routing, [(flat, scale)], start, group=group, spec=spec)
+    return leaf.restore(y, tokens)
 
 
 def plan_and_dispatch(
@@ -126,61 +137,60 @@ def plan_and_dispatch(
     axis_name: AxisName,
     capacity: int | None = None,
     align: int = 1,
-    expert_capacity: None = None,
+    expert_capacity: int | None = None,
     weights: ArrayLike | None = None,
     zero_tail: bool = True,
-    wire: None = None,
-    quantize: None = None,
+    wire: Fp8 | None = None,
+    quantize: Fp8 | None = None,
 ) -> tuple[Tree, Plan]:
     """`(rows, plan)` as `plan` and `dispatch` give them, whose arguments it takes.
 
-    The tokens set out with the ids, and don't wait for the plan. Of a pytree, the first leaf does.
+    The tokens set out with the ids, and don't wait for the plan. Of a pytree that takes several
+    exchanges, the one with the first leaf does.
     """
-    checks.absent("expert_capacity", expert_capacity, "batched layout")
     group = runtime.current_group("plan_and_dispatch", axis_name)
-    ids, spec = operands.ids_and_spec(expert_ids, group, num_experts, capacity, align)
-    move = _dispatch_spec(spec.capacity, zero_tail, wire, quantize)
-    leaves, scales, structure = _tokens(x, weights, ids.shape)
-    ids, flat, scale = operands.varying(group, ids, leaves[0].flat(), scales[0])
-    *arrays, first = planning.plan_and_dispatch(ids, flat, scale, group, spec, move)
-    made = _as_plan(arrays, group)
-    rows = [leaves[0].restore(first), *_dispatch_each(leaves[1:], scales[1:], made, group, move)]
-    return jax.tree.unflatten(structure, rows), made
+    ids, spec = operands.ids_and_spec(
+        expert_ids, group, num_experts, capacity, align, expert_capacity
+    )
+    [ids] = operands.varying(group, ids)
+    move = MoveSpec(spec.capacity, spec.batched, checks.flag("zero_tail", zero_tail))
+    shipment = parcels.Shipment(x, weights, wire, quantize, ids, group, move)
+    first, *others = shipment.parcels
+    arrays, rows = planning.plan_and_dispatch(
+        ids, first.arrays, first.weights, group, spec, first.spec
+    )
+    made = _as_plan(arrays, group, spec)
+    results = [rows, *_send(others, _routing(made, group), group)]
+    return shipment.unpack(results, operands.row_axes(made)), made
 
 
-def _as_plan(arrays: Sequence[Array], group: Group) -> Plan:
-    fields: list[Any] = [*arrays, group.axes]
+def _as_plan(arrays: Sequence[Array], group: Group, spec: PlanSpec) -> Plan:
+    fields: list[Any] = [*arrays, group.axes, spec.batched]
     return Plan(*fields)
 
 
-def _with_routing(group: Group, plan: Plan, *arrays: Any) -> tuple[Routing, Sequence[Any]]:
-    return split_routing(operands.varying(group, plan._row_of, plan._rank_of, plan._gaps, *arrays))
+def _routing(plan: Plan, group: Group) -> Routing:
+    return Routing(*operands.varying(group, plan._row_of, plan._rank_of, plan._gaps))
 
 
-def _dispatch_spec(capacity: int, zero_tail: Any, wire: Any, quantize: Any) -> MoveSpec:
-    checks.absent("wire", wire, "compression for dispatch")
-    checks.absent("quantize", quantize, "quantisation")
-    return MoveSpec(capacity, checks.flag("zero_tail", zero_tail))
+def _move_spec(plan: Plan, zero_tail: Any) -> MoveSpec:
+    return MoveSpec(plan.row_expert.size, plan._batched, checks.flag("zero_tail", zero_tail))
 
 
-def _tokens(
-    x: Any, weights: Any, ids_shape: Sequence[int]
-) -> tuple[list[operands.Leaf], list[Array | None], Any]:
-    leaves, structure = operands.leaves_of("x", x, ids_shape[0], "the expert ids' token count is")
-    scales = operands.weights_by_leaf(leaves, operands.weights_for(weights, ids_shape))
-    return leaves, scales, structure
+def _with_wire(spec: MoveSpec, wire: Any, dtype: Any) -> MoveSpec:
+    """Applies combine's `wire`, for rows of `dtype`."""
+    if isinstance(wire, Fp8 | None):
+        return parcels.with_fp8(spec, wire)
+    given = checks.dtype("wire", wire)
+    if given not in (dtype, jnp.float32):
+        raise ArgumentError(
+            f"wire is {given} but rows is {dtype}; pass None, jnp.float32 or jax_ep.Fp8()"
+        )
+    return dataclasses.replace(spec, float_wire=given != dtype)
 
 
-def _dispatch_each(
-    leaves: Sequence[operands.Leaf],
-    scales: Sequence[Array | None],
-    plan: Plan,
-    group: Group,
-    spec: MoveSpec,
-) -> list[Array]:
-    results = []
-    for leaf, scale in zip(leaves, scales, strict=True):
-        routing, (x, weights) = _with_routing(group, plan, leaf.flat(), scale)
-        rows, _ = exchange.dispatch(routing, x, weights, None, group=group, spec=spec)
-        results.append(leaf.restore(rows))
-    return results
+def _send(some: Sequence[parcels.Parcel], routing: Routing, group: Group) -> list[Sequence[Array]]:
+    return [
+        exchange.dispatch(routing, parcel.arrays, parcel.weights, group=group, spec=parcel.spec)
+        for parcel in some
+    ]

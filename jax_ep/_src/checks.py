@@ -1,6 +1,7 @@
 """Checks of single arguments, with errors that say what was given and what to give."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -66,6 +67,7 @@ def summable(name: str, value: Any, purpose: str) -> None:
         )
 
 
-def absent(name: str, value: Any, feature: str) -> None:
-    if value is not None:
-        raise ArgumentError(f"{name} is {value!r}, but this version has no {feature}; leave it out")
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not isinstance(value, type(choices[0])) or value not in choices:
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ArgumentError(f"{name} is {value!r}; pass {listed} or {choices[-1]!r}")

@@ -29,8 +29,23 @@ def _require_room(name: str, group: Group, tokens: int, top_k: int) -> None:
         )
 
 
+def _slab(expert_capacity: Any, capacity: Any, align: int, local: int) -> int:
+    if capacity is not None:
+        raise ArgumentError(
+            "both capacity and expert_capacity are given; pass capacity for rows [C, ...], or "
+            "expert_capacity for rows [local experts, expert_capacity, ...]"
+        )
+    rows = checks.integer("expert_capacity", expert_capacity, 0, checks.MAX_INDEX // local)
+    if rows % align:
+        raise ArgumentError(
+            f"expert_capacity is {rows} but align is {align}; pass a multiple of align, such as "
+            f"{rows + -rows % align}"
+        )
+    return rows
+
+
 def ids_and_spec(
-    expert_ids: Any, group: Group, num_experts: Any, capacity: Any, align: Any
+    expert_ids: Any, group: Group, num_experts: Any, capacity: Any, align: Any, expert_capacity: Any
 ) -> tuple[Array, PlanSpec]:
     """The ids as int32, and the sizes of their plan."""
     limits = native.limits()
@@ -52,20 +67,24 @@ def ids_and_spec(
             f"{most}; split the tokens over several calls"
         )
 
-    most = group.ranks * ids.size + -(-experts // group.ranks) * (align - 1)
+    local = -(-experts // group.ranks)
+    most = group.ranks * ids.size + local * (align - 1)
     most = -(-most // align) * align
     if most > checks.MAX_INDEX:
         raise ArgumentError(
             f"align is {align}, so the groups could need {most} rows, but the limit is "
             f"{checks.MAX_INDEX}; pass a smaller align"
         )
+    batched = expert_capacity is not None
+    if batched:
+        capacity = local * _slab(expert_capacity, capacity, align, local)
     capacity = most if capacity is None else checks.integer("capacity", capacity, 0)
 
     # A cast alone could wrap an invalid id round to a valid one, or to -1.
     bounds = jnp.iinfo(ids.dtype)
     if bounds.max > checks.MAX_INDEX:
         ids = jnp.clip(ids, max(bounds.min, -2), experts)
-    return ids.astype(jnp.int32), PlanSpec(experts, capacity, align)
+    return ids.astype(jnp.int32), PlanSpec(experts, capacity, align, batched)
 
 
 def group_of(caller: str, plan: Any) -> Group:
@@ -79,7 +98,7 @@ def group_of(caller: str, plan: Any) -> Group:
         any(array.dtype != jnp.int32 for array in arrays)
         or (rank_of.ndim, row_expert.ndim) != (2, 1)
         or row_of.shape != (group.ranks, *rank_of.shape)
-        or gaps.shape != (plan.group_sizes.size + 1, 2)
+        or gaps.shape != (plan.group_sizes.size, 3)
     ):
         raise ArgumentError(
             f"plan is not one rank's plan for a group of {group.ranks}; pass it unchanged, and "
@@ -87,6 +106,26 @@ def group_of(caller: str, plan: Any) -> Group:
         )
     _require_room("plan", group, *row_of.shape[1:])
     return group
+
+
+def row_axes(plan: Plan) -> tuple[int, ...]:
+    """The leading axes of a plan's rows: (C,), or (L, n) in the batched layout."""
+    capacity, local = plan.row_expert.size, plan.group_sizes.size
+    return (local, capacity // local) if plan._batched else (capacity,)
+
+
+def addend_for(addend: Any, shape: tuple[int, ...], dtype: Any) -> Array | None:
+    """The addend of a result of that shape and dtype, with two axes."""
+    if addend is None:
+        return None
+    addend = checks.array("addend", addend)
+    if addend.shape != shape:
+        raise ArgumentError(
+            f"addend has shape {addend.shape} but the result has {shape}; pass that shape"
+        )
+    if addend.dtype != dtype:
+        raise ArgumentTypeError(f"addend has dtype {addend.dtype} but rows has {dtype}; cast it")
+    return Leaf("addend", addend, 1).flat()
 
 
 def weights_for(weights: Any, shape: Sequence[int]) -> Array | None:
@@ -110,6 +149,8 @@ class Leaf:
 
     name: str
     array: Array
+    # How many of its axes count rows.
+    leading: int
 
     @property
     def _is_key(self) -> bool:
@@ -120,29 +161,32 @@ class Leaf:
 
     def flat(self) -> Array:
         data = self._data()
-        return data.reshape(data.shape[0], math.prod(data.shape[1:]))
+        rows, row = data.shape[: self.leading], data.shape[self.leading :]
+        return data.reshape(math.prod(rows), math.prod(row))
 
-    def restore(self, flat: Array) -> Array:
-        """Undoes `flat`, for any number of rows."""
-        data = flat.reshape(flat.shape[0], *self._data().shape[1:])
+    def restore(self, flat: Array, leading: tuple[int, ...]) -> Array:
+        """Undoes `flat`, for rows that have the axes `leading`."""
+        data = flat.reshape(*leading, *self._data().shape[self.leading :])
         if self._is_key:
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(self.array))
         return data
 
 
-def leaves_of(name: str, tree: Any, rows: int, source: str) -> tuple[list[Leaf], Any]:
-    """The arrays of a pytree, each with `rows` rows as `source` demands, and its structure."""
+def leaves_of(
+    name: str, tree: Any, leading: tuple[int, ...], source: str
+) -> tuple[list[Leaf], Any]:
+    """The arrays of a pytree, each with the axes `leading` as `source` demands, and its tree."""
     pairs, structure = jax.tree.flatten_with_path(tree)
     if not pairs:
         raise ArgumentTypeError(f"{name} is {tree!r}; pass an array or a pytree of arrays")
     leaves = []
     for path, value in pairs:
         label = name + jax.tree_util.keystr(path)
-        leaf = Leaf(label, checks.array(label, value))
-        if leaf.array.shape[:1] != (rows,):
+        leaf = Leaf(label, checks.array(label, value), len(leading))
+        if leaf.array.shape[: len(leading)] != leading:
             raise ArgumentError(
-                f"{label} has shape {leaf.array.shape} but {source} {rows}; "
-                f"pass an array of shape [{rows}, ...]"
+                f"{label} has shape {leaf.array.shape} but {source} {leading[-1]}; "
+                f"pass an array of shape [{', '.join(map(str, leading))}, ...]"
             )
         dtype = leaf.flat().dtype
         if dtype == jax.dtypes.float0 or jax.dtypes.itemsize_bits(dtype) < 8:

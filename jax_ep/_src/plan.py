@@ -14,8 +14,8 @@ class Plan:
     any number can be alive, be used again, and leave one `shard_map` for another.
 
     Attributes:
-      group_sizes: `[L]`, the rows of each local expert, with padding.
-      counts: `[L]`, the same without padding.
+      group_sizes: `[L]`, the rows of each local expert, with padding; or its `expert_capacity`.
+      counts: `[L]`, the rows of each local expert that hold a token.
       row_expert: `[C]`, each row's local expert, or L past the last group.
       rows_needed: `[1]`, the capacity that would have dropped nothing.
       num_dropped: `[1]`, the rows that this rank had no room for.
@@ -24,7 +24,7 @@ class Plan:
 
     _row_of: jax.Array  # [R, T, K]: this rank's row for each choice of each rank, or -1.
     _rank_of: jax.Array  # [T, K]: the rank that each of this rank's choices is for, or -1.
-    _gaps: jax.Array  # [L + 1, 2]: the bounds of each group's padding, and then of the tail.
+    _gaps: jax.Array  # [L, 3]: where a group's padding begins and ends, and where its tail ends.
     group_sizes: jax.Array
     counts: jax.Array
     row_expert: jax.Array
@@ -32,3 +32,4 @@ class Plan:
     num_dropped: jax.Array
     num_invalid: jax.Array
     _axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    _batched: bool = dataclasses.field(metadata={"static": True})

@@ -126,7 +126,7 @@ def test_a_corrupted_plan_causes_no_stray_access(native_backend):
     def corrupted(x, ids, weights):
         plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
         far = jnp.where(plan._row_of % 2, 2**31 - 1, plan.row_expert.size)
-        gaps = jnp.zeros_like(plan._gaps) + jnp.int32([-(2**31), 2**31 - 1])
+        gaps = jnp.zeros_like(plan._gaps) + jnp.int32([-(2**31), 5, 2**31 - 1])
         plan = dataclasses.replace(plan, _row_of=far, _rank_of=far[0], _gaps=gaps)
         return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 

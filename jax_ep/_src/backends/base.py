@@ -2,18 +2,25 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 Array = jax.Array
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 
 @dataclasses.dataclass(frozen=True)
 class PlanSpec:
+    # How many arrays a `Plan` has.
+    ARRAYS: ClassVar[int] = 9
+
     experts: int
     capacity: int
     align: int
+    # Each local expert has an equal slab of the capacity.
+    batched: bool
 
     def local_experts(self, ranks: int) -> int:
         return -(-self.experts // ranks)
@@ -21,7 +28,7 @@ class PlanSpec:
     def shapes(self, ranks: int, tokens: int, top_k: int) -> list[tuple[int, ...]]:
         """Of the arrays of a `Plan`, in the order of its fields."""
         local = self.local_experts(ranks)
-        routing: list[tuple[int, ...]] = [(ranks, tokens, top_k), (tokens, top_k), (local + 1, 2)]
+        routing: list[tuple[int, ...]] = [(ranks, tokens, top_k), (tokens, top_k), (local, 3)]
         return [*routing, (local,), (local,), (self.capacity,), (1,), (1,), (1,)]
 
 
@@ -30,8 +37,24 @@ class MoveSpec:
     """Dispatch and combine share it, since each is the other's gradient."""
 
     capacity: int
+    batched: bool
     zero_tail: bool
     float_wire: bool = False
+    # The values that share a scale, or 0 for no FP8.
+    fp8_block: int = 0
+    fp8_pow2: bool = False
+    # Dispatch returns the FP8 that travelled.
+    quantize: bool = False
+
+    def blocks(self, width: int) -> int:
+        return -(-width // self.fp8_block)
+
+    def row_types(self, x: Any) -> list[tuple[tuple[int, int], Any]]:
+        """The shape and dtype of each array that dispatch makes of the leaf `x`."""
+        shape = (self.capacity, x.shape[1])
+        if not self.quantize:
+            return [(shape, x.dtype)]
+        return [(shape, FP8), ((self.capacity, self.blocks(x.shape[1])), jnp.dtype(jnp.float32))]
 
 
 class Routing(NamedTuple):
@@ -56,19 +79,36 @@ class Backend(Protocol):
         """The arrays of a `Plan`."""
 
     def dispatch(
-        self, routing: Routing, x: Array, weights: Array | None, probe: Array | None, spec: MoveSpec
+        self,
+        routing: Routing,
+        leaves: Sequence[Array],
+        weights: Array | None,
+        probe: Array | None,
+        spec: MoveSpec,
     ) -> Sequence[Array]:
-        """Rows `[C, H]`, unless there is a probe and no weights; then, with a probe, dots `[T, K]`.
+        """Each leaf's `row_types`, unless there is a probe and no weights; then a probe's dots.
 
         `dots[t, k]` is the dot product of `x[t]` and the row of `probe` that `(t, k)` goes to.
+        Weights, a probe and FP8 each need a single leaf. FP8 never comes with a probe, nor
+        `quantize` with weights.
         """
 
     def combine(
-        self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec
+        self,
+        routing: Routing,
+        rows: Array,
+        weights: Array | None,
+        addend: Array | None,
+        spec: MoveSpec,
     ) -> Array:
         """`[T, H]`."""
 
     def plan_and_dispatch(
-        self, ids: Array, x: Array, weights: Array | None, plan: PlanSpec, move: MoveSpec
+        self,
+        ids: Array,
+        leaves: Sequence[Array],
+        weights: Array | None,
+        plan: PlanSpec,
+        move: MoveSpec,
     ) -> Sequence[Array]:
-        """The arrays of a `Plan`, and then the rows."""
+        """The arrays of a `Plan`, and then what `dispatch` gives."""

@@ -25,32 +25,49 @@ class FfiBackend:
         return results[:-1]
 
     def dispatch(
-        self, routing: Routing, x: Array, weights: Array | None, probe: Array | None, spec: MoveSpec
+        self,
+        routing: Routing,
+        leaves: Sequence[Array],
+        weights: Array | None,
+        probe: Array | None,
+        spec: MoveSpec,
     ) -> Sequence[Array]:
-        weighted, probed = weights is not None, probe is not None
-        types = [_rows_type(x, spec.capacity)] if weighted or not probed else []
-        if probed:
+        types = _row_types(leaves, spec) if weights is not None or probe is None else []
+        if probe is not None:
             types.append(ShapeDtypeStruct(routing.row_of.shape[1:], jnp.float32))
-        attributes = vars(spec) | {"weighted": weighted, "probed": probed}
-        return self._call("dispatch", [*routing, x, weights, probe], types, attributes)
+        attributes = _dispatch_attributes(leaves, weights, probe, spec)
+        return self._call("dispatch", [*routing, *leaves, weights, probe], types, attributes)
 
     def combine(
-        self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec
+        self,
+        routing: Routing,
+        rows: Array,
+        weights: Array | None,
+        addend: Array | None,
+        spec: MoveSpec,
     ) -> Array:
-        types = [_rows_type(rows, routing.row_of.shape[1])]
-        attributes = vars(spec) | {"weighted": weights is not None}
-        return self._call("combine", [*routing, rows, weights], types, attributes)[0]
+        types = [ShapeDtypeStruct((routing.row_of.shape[1], rows.shape[1]), rows.dtype)]
+        flags = {"weighted": weights is not None, "has_addend": addend is not None}
+        return self._call("combine", [*routing, rows, weights, addend], types, vars(spec) | flags)[
+            0
+        ]
 
     def plan_and_dispatch(
-        self, ids: Array, x: Array, weights: Array | None, plan: PlanSpec, move: MoveSpec
+        self,
+        ids: Array,
+        leaves: Sequence[Array],
+        weights: Array | None,
+        plan: PlanSpec,
+        move: MoveSpec,
     ) -> Sequence[Array]:
         results = self._call(
             "plan_and_dispatch",
-            [ids, self._position(), x, weights],
-            [*self._plan_types(ids, plan), _rows_type(x, move.capacity)],
-            vars(plan) | vars(move) | {"weighted": weights is not None, "probed": False},
+            [ids, self._position(), *leaves, weights],
+            [*self._plan_types(ids, plan), *_row_types(leaves, move)],
+            vars(plan) | _dispatch_attributes(leaves, weights, None, move),
         )
-        return [*results[:-2], results[-1]]
+        # Scratch memory lies between the two.
+        return [*results[: plan.ARRAYS], *results[plan.ARRAYS + 1 :]]
 
     def _position(self) -> Array:
         """Lets planning see that the program's mesh is the one that `init` was given."""
@@ -77,5 +94,12 @@ class FfiBackend:
         return results
 
 
-def _rows_type(like: Array, rows: int) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct((rows, like.shape[1]), like.dtype)
+def _row_types(leaves: Sequence[Array], spec: MoveSpec) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct(*type_) for x in leaves for type_ in spec.row_types(x)]
+
+
+def _dispatch_attributes(
+    leaves: Sequence[Array], weights: Array | None, probe: Array | None, spec: MoveSpec
+) -> dict[str, int]:
+    flags = {"weighted": weights is not None, "probed": probe is not None}
+    return vars(spec) | flags | {"leaves": len(leaves)}

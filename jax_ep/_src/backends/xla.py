@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ep._src.backends import xla_fp8
 from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing, split_routing
 from jax_ep._src.backends.xla_plan import make_plan
 from jax_ep._src.group import Group
@@ -43,25 +44,50 @@ class XlaBackend:
         return make_plan(self._gather(ids).reshape(self._ranks, *ids.shape), rank, spec)
 
     def dispatch(
-        self, routing: Routing, x: Array, weights: Array | None, probe: Array | None, spec: MoveSpec
+        self,
+        routing: Routing,
+        leaves: Sequence[Array],
+        weights: Array | None,
+        probe: Array | None,
+        spec: MoveSpec,
     ) -> Sequence[Array]:
-        row_of = routing.row_of.ravel()
+        row_of, top_k = routing.row_of.ravel(), routing.row_of.shape[2]
         choices = jnp.arange(row_of.size, dtype=jnp.int32)
         choice_of = jnp.full(spec.capacity, -1, jnp.int32)
         choice_of = choice_of.at[row_of].set(choices, mode="drop", wrap_negative_indices=False)
-        rows = _take(self._gather(x), choice_of // routing.row_of.shape[2])
+        token_of = choice_of // top_k
+
+        def fetch(x: Array) -> Array:
+            return _take(self._gather(x), token_of)
+
+        x = leaves[0]
+        if spec.fp8_block:
+            values, scales = map(fetch, xla_fp8.quantize(x, spec))
+            if spec.quantize:
+                is_empty = (token_of < 0)[:, None]
+                return [values, jnp.where(is_empty, xla_fp8.scale_of_zeros(spec), scales)]
+            rows = xla_fp8.dequantize(values, scales, spec)
+        elif weights is None and probe is None:
+            return [fetch(leaf) for leaf in leaves]
+        else:
+            rows = fetch(x).astype(jnp.float32)
 
         results = []
         if weights is not None:
             scale = _take(self._gather(weights).reshape(-1, 1), choice_of)
-            results.append((rows.astype(jnp.float32) * scale).astype(x.dtype))
+            results.append((rows * scale).astype(x.dtype))
         if probe is not None:
-            dots = (rows.astype(jnp.float32) * probe.astype(jnp.float32)).sum(1, keepdims=True)
-            results.append(self._return(_take(dots, row_of).reshape(routing.row_of.shape)))
-        return results or [rows]
+            dots = (rows * probe.astype(jnp.float32)).sum(1, keepdims=True)
+            results.append(self._sum(self._swap(_take(dots, row_of).reshape(-1, top_k))))
+        return results or [rows.astype(x.dtype)]
 
     def combine(
-        self, routing: Routing, rows: Array, weights: Array | None, spec: MoveSpec
+        self,
+        routing: Routing,
+        rows: Array,
+        weights: Array | None,
+        addend: Array | None,
+        spec: MoveSpec,
     ) -> Array:
         ranks, tokens, top_k = routing.row_of.shape
         row_of = routing.row_of.reshape(ranks * tokens, top_k)
@@ -75,22 +101,36 @@ class XlaBackend:
         # A loop over the choices, since all at once would be an array of [R * T, K, H].
         zeros = jnp.zeros((ranks * tokens, rows.shape[1]), jnp.float32)
         partials, _ = lax.scan(add_choice, zeros, (row_of.T, scale.T), unroll=2)
-        partials = partials.astype(jnp.float32 if spec.float_wire else rows.dtype)
-        return self._return(partials.reshape(ranks, tokens, rows.shape[1])).astype(rows.dtype)
+        if spec.fp8_block:
+            values, scales = map(self._swap, xla_fp8.quantize(partials, spec))
+            y = self._sum(xla_fp8.dequantize(values, scales, spec))
+        else:
+            y = self._sum(self._swap(partials if spec.float_wire else partials.astype(rows.dtype)))
+        return (y if addend is None else y + addend.astype(jnp.float32)).astype(rows.dtype)
 
     def plan_and_dispatch(
-        self, ids: Array, x: Array, weights: Array | None, plan: PlanSpec, move: MoveSpec
+        self,
+        ids: Array,
+        leaves: Sequence[Array],
+        weights: Array | None,
+        plan: PlanSpec,
+        move: MoveSpec,
     ) -> Sequence[Array]:
         arrays = self.plan(ids, plan)
-        return [*arrays, *self.dispatch(split_routing(arrays)[0], x, weights, None, move)]
+        return [*arrays, *self.dispatch(split_routing(arrays)[0], leaves, weights, None, move)]
 
     def _gather(self, x: Array) -> Array:
         """`[R * T, H]` from every rank's `[T, H]`."""
         return _from_bits(lax.all_gather(_to_bits(x), self._axes, tiled=True), x.dtype)
 
-    def _return(self, parts: Array) -> Array:
-        """Sends `parts[r]` to rank r, and sums what arrives.
+    def _swap(self, parts: Array) -> Array:
+        """Sends the r-th share of `[R * T, H]` to rank r, and gives what arrives.
 
         A reduce-scatter would add in the dtype of the wire, and in an order of its own.
         """
-        return lax.all_to_all(parts, self._axes, 0, 0, tiled=True).astype(jnp.float32).sum(0)
+        bits = lax.all_to_all(_to_bits(parts), self._axes, 0, 0, tiled=True)
+        return _from_bits(bits, parts.dtype)
+
+    def _sum(self, parts: Array) -> Array:
+        """`[T, H]` in float32, from the ranks' shares."""
+        return parts.astype(jnp.float32).reshape(self._ranks, -1, parts.shape[1]).sum(0)

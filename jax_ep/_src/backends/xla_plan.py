@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ep._src.backends.base import Array, PlanSpec
+from jax_ep._src.checks import MAX_INDEX
 
 
 def _cut(wanted: Array, spec: PlanSpec) -> Array:
@@ -21,6 +22,29 @@ def _cut(wanted: Array, spec: PlanSpec) -> Array:
     return jnp.minimum(wanted, kept * spec.align)
 
 
+def describe_groups(wanted: Array, counts: Array, spec: PlanSpec) -> list[Array]:
+    """A `Plan`'s arrays from `gaps` to `num_dropped`, when experts keep `counts` of `wanted`."""
+    local = counts.size
+    padded, needed = (-(-rows // spec.align) * spec.align for rows in (counts, wanted))
+    if spec.batched:
+        sizes = jnp.full_like(counts, spec.capacity // local)
+        slab = needed.max(keepdims=True)
+        rows_needed = jnp.where(slab > MAX_INDEX // local, MAX_INDEX, local * slab)
+    else:
+        sizes, rows_needed = padded, needed.sum(keepdims=True)
+    ends = jnp.cumsum(sizes)
+    starts = ends - sizes
+    arrays = [
+        jnp.stack([starts + counts, starts + padded, ends.at[-1].set(spec.capacity)], axis=1),
+        sizes,
+        counts,
+        jnp.searchsorted(ends, jnp.arange(spec.capacity), side="right"),
+        rows_needed,
+        (wanted - counts).sum(keepdims=True),
+    ]
+    return [array.astype(jnp.int32) for array in arrays]
+
+
 def make_plan(ids: Array, rank: Array, spec: PlanSpec) -> list[Array]:
     """The arrays of the `Plan` of `rank`, from `ids [R, T, K]`."""
     local = spec.local_experts(ids.shape[0])
@@ -36,24 +60,20 @@ def make_plan(ids: Array, rank: Array, spec: PlanSpec) -> list[Array]:
     place -= (jnp.cumsum(sizes) - sizes)[expert]
 
     wanted = sizes[:local]
-    can_overflow = flat.size + local * (spec.align - 1) > spec.capacity
-    counts = _cut(wanted, spec) if can_overflow else wanted
-    group_sizes = -(-counts // spec.align) * spec.align
-    ends = jnp.cumsum(group_sizes)
-    starts = jnp.append(0, ends)
-    kept = jnp.append(counts, 0)
-    row_of = jnp.where(place < kept[expert], starts[expert] + place, -1)
+    if spec.batched:
+        counts = jnp.minimum(wanted, spec.capacity // local)
+    else:
+        can_overflow = flat.size + local * (spec.align - 1) > spec.capacity
+        counts = _cut(wanted, spec) if can_overflow else wanted
+    groups = describe_groups(wanted, counts, spec)
+    starts = jnp.append(0, jnp.cumsum(groups[1]))
+    row_of = jnp.where(place < jnp.append(counts, 0)[expert], starts[expert] + place, -1)
 
     own = ids[rank]
     arrays = [
         row_of.reshape(ids.shape),
         jnp.where((own >= 0) & (own < spec.experts), own // local, -1),
-        jnp.stack([starts + kept, jnp.append(ends, spec.capacity)], axis=1),
-        group_sizes,
-        counts,
-        jnp.searchsorted(ends, jnp.arange(spec.capacity), side="right"),
-        (-(-wanted // spec.align) * spec.align).sum(keepdims=True),
-        (wanted - counts).sum(keepdims=True),
+        *groups,
         ((own < -1) | (own >= spec.experts)).sum()[None],
     ]
     return [array.astype(jnp.int32) for array in arrays]

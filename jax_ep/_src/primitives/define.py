@@ -16,30 +16,28 @@ from jax_ep._src.backends.ffi import FfiBackend
 from jax_ep._src.backends.xla import XlaBackend
 from jax_ep._src.group import Group
 
-ArrayType = tuple[tuple[int, ...], Any]
 Batched = tuple[Sequence[Array], Sequence[int | None]]
 
 
 def define(
     name: str,
-    result_types: Callable[..., Sequence[ArrayType]],
+    result_avals: Callable[..., list[Any]],
     implement: Callable[..., Sequence[Array]],
 ) -> Primitive:
     """A collective primitive with a `group` parameter and a list of results.
 
-    `result_types(*avals, group, **params)` gives their shapes and dtypes. They vary over the mesh
-    axes that the operands vary over. `implement(backend, *arrays, **params)` is the lowering.
+    `result_avals(*avals, group, **params)` gives their types, and
+    `implement(backend, *arrays, **params)` is the lowering.
     """
     primitive = Primitive(f"jax_ep_{name}")
     primitive.multiple_results = True
 
     def abstract_eval(*avals: Any, group: Group, **params: Any) -> tuple[list[Any], frozenset[Any]]:
-        types = result_types(*avals, group=group, **params)
         # A GPU runs a program's calls in the order of its one schedule, as it does NCCL's. So
         # `cuda` needs no effect, and `jit` keeps its fast path.
         is_host = group.backend == "host"
         effects = compat.ordering_effects(group.mesh_size) if is_host else frozenset()
-        return [compat.aval_like(avals[0], *type_) for type_ in types], effects
+        return result_avals(*avals, group=group, **params), effects
 
     def lower(ctx: Any, *operands: Any, group: Group, **params: Any) -> Sequence[Any]:
         def run(token: Any, *arrays: Array) -> tuple[Any, Sequence[Array]]:

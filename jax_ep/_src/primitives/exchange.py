@@ -1,191 +1,127 @@
-"""Dispatch and combine, which differentiate into each other.
+"""Dispatch and combine. derivatives.py turns each into the other."""
 
-Both are slices of one form, `sum over (t, k) of w[t, k] * x[t] . rows[row of (t, k)]`. Its gradient
-for `rows` is dispatch, for `x` combine, and for `w` the dots of `x` with a "probe" of rows. The
-form is linear in each of the three, so these close under differentiation to any order. Dispatch can
-take the dots in the same exchange as it makes rows, which is the backward pass of combine.
-"""
-
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
+from jax.interpreters import batching
 
-from jax_ep._src import checks
+from jax_ep._src import compat
+from jax_ep._src.backends import xla_fp8
 from jax_ep._src.backends.base import Array, Backend, MoveSpec, Routing, split_routing
-from jax_ep._src.primitives.define import ArrayType, define
+from jax_ep._src.primitives.define import Batched, define, map_over_batch
 
 # The rows of a combine, and their weights or None.
 Term = tuple[Any, Any]
 
 
 def dispatch(
-    routing: Routing, x: Array, weights: Array | None, probe: Array | None, **params: Any
-) -> tuple[Any, Any]:
-    """(rows, dots). There are dots if there is a probe, and then rows only if there are weights."""
-    weighted, probed = weights is not None, probe is not None
-    if x.size == 0 or params["spec"].capacity == 0:
-        return jnp.zeros_like(x, shape=(params["spec"].capacity, x.shape[1])), None
+    routing: Routing,
+    leaves: Sequence[Array],
+    weights: Array | None = None,
+    probe: Array | None = None,
+    **params: Any,
+) -> Sequence[Array]:
+    """What `Backend.dispatch` gives. Either all leaves are empty or none is."""
+    spec = params["spec"]
+    if leaves[0].size == 0 or spec.capacity == 0:
+        rows = [jnp.zeros_like(x, t, shape) for x in leaves for shape, t in spec.row_types(x)]
+        return [rows[0], rows[1] + xla_fp8.scale_of_zeros(spec)] if spec.quantize else rows
     extras = [extra for extra in (weights, probe) if extra is not None]
-    results = dispatch_p.bind(*routing, x, *extras, weighted=weighted, probed=probed, **params)
-    return _unpack(results, weighted or not probed, probed)
+    flags = {"weighted": weights is not None, "probed": probe is not None}
+    return dispatch_p.bind(*routing, *leaves, *extras, **flags, **params)
 
 
-def combine(routing: Routing, terms: Sequence[Term], **params: Any) -> Array:
-    """The sum of the terms' combines. Either all terms have weights or none has.
+def combine(
+    routing: Routing, terms: Sequence[Term], addend: Array | None = None, **params: Any
+) -> Array:
+    """The sum of the terms' combines and the addend. Either all terms have weights or none has.
 
     A tangent has a term for the rows and one for the weights. Kept in one equation, they transpose
     to one dispatch.
     """
     rows, tokens = terms[0][0], routing.row_of.shape[1]
     if rows.size == 0 or tokens == 0:
-        return jnp.zeros_like(rows, shape=(tokens, rows.shape[1]))
-    operands = [operand for term in terms for operand in term if operand is not None]
-    return combine_p.bind(*routing, *operands, weighted=terms[0][1] is not None, **params)[0]
+        return jnp.zeros_like(rows, shape=(tokens, rows.shape[1])) if addend is None else addend
+    operands = [operand for term in [*terms, (addend,)] for operand in term if operand is not None]
+    flags = {"weighted": terms[0][1] is not None, "has_addend": addend is not None}
+    return combine_p.bind(*routing, *operands, **flags, **params)[0]
 
 
-def nonzero(tangent: Any) -> Any:
-    return None if isinstance(tangent, ad.Zero) else tangent
+def dispatch_operands(
+    values: Sequence[Any], weighted: bool, probed: bool
+) -> tuple[Routing, list[Any], Any, Any]:
+    """(routing, leaves, weights, probe), from one value for each operand of `dispatch_p`."""
+    routing, (*leaves,) = split_routing(values)
+    probe = leaves.pop() if probed else None
+    weights = leaves.pop() if weighted else None
+    return routing, leaves, weights, probe
 
 
-def or_zero(tangent: Array | None, primal: Array) -> Any:
-    return ad.Zero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
-
-
-def _unpack(values: Sequence[Any], has_first: bool, has_second: bool) -> tuple[Any, Any]:
-    return values[0] if has_first else None, values[-1] if has_second else None
-
-
-def _terms(operands: Sequence[Any], weighted: bool) -> list[Term]:
+def combine_operands(
+    values: Sequence[Any], weighted: bool, has_addend: bool
+) -> tuple[Routing, list[Term], Any]:
+    """(routing, terms, addend), from one value for each operand of `combine_p`."""
+    routing, (*rest,) = split_routing(values)
+    addend = rest.pop() if has_addend else None
     if weighted:
-        return list(zip(operands[::2], operands[1::2], strict=True))
-    return [(rows, None) for rows in operands]
+        return routing, list(zip(rest[::2], rest[1::2], strict=True)), addend
+    return routing, [(rows, None) for rows in rest], addend
 
 
-def _dispatch_types(
+def row_avals(leaves: Sequence[Any], spec: MoveSpec) -> list[Any]:
+    """Each leaf's rows vary over the mesh axes that it does, whatever travels with it."""
+    return [compat.aval_like(x, *type_) for x in leaves for type_ in spec.row_types(x)]
+
+
+def _dispatch_avals(
     *avals: Any, spec: MoveSpec, weighted: bool, probed: bool, **_: Any
-) -> list[ArrayType]:
-    routing, (x, *_extras) = split_routing(avals)
-    rows: list[ArrayType] = [((spec.capacity, x.shape[1]), x.dtype)]
-    dots: list[ArrayType] = [(routing.rank_of.shape, jnp.float32)]
-    return rows * (weighted or not probed) + dots * probed
+) -> list[Any]:
+    routing, leaves, _weights, _probe = dispatch_operands(avals, weighted, probed)
+    dots = [compat.aval_like(leaves[0], routing.rank_of.shape, jnp.dtype(jnp.float32))]
+    return row_avals(leaves, spec) * (weighted or not probed) + dots * probed
 
 
 def _dispatch_lowering(
     backend: Backend, *operands: Array, spec: MoveSpec, weighted: bool, probed: bool
 ) -> Sequence[Array]:
-    routing, (x, *extras) = split_routing(operands)
-    return backend.dispatch(routing, x, *_unpack(extras, weighted, probed), spec)
+    return backend.dispatch(*dispatch_operands(operands, weighted, probed), spec)
 
 
-def dispatch_tangents(
-    routing: Routing,
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    *,
-    weighted: bool,
-    probed: bool,
-    **params: Any,
-) -> list[Array | None]:
-    """The tangents of (rows, dots); None for a zero one."""
-    x, *extras = primals
-    dx, *dextras = map(nonzero, tangents)
-    parts = []
-    if dx is not None:
-        parts.append(dispatch(routing, dx, *_unpack(extras, weighted, probed), **params))
-    if any(dextra is not None for dextra in dextras):
-        parts.append(dispatch(routing, x, *_unpack(dextras, weighted, probed), **params))
-    found = [[part[i] for part in parts if part[i] is not None] for i in range(2)]
-    return [functools.reduce(ad.add_tangents, terms) if terms else None for terms in found]
+def dispatch_batched(
+    operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> Batched:
+    """The batching rule. Leaves that are the same for the whole batch travel once."""
+    routing, leaves, _, _ = dispatch_operands(operands, params["weighted"], params["probed"])
+    routing_axes, leaf_axes = split_routing(axes)
+    if len(leaves) == 1 or any(axis is not None for axis in routing_axes) or None not in leaf_axes:
+        return map_over_batch(dispatch_p, operands, axes, **params)
+    fixed = [x for x, axis in zip(leaves, leaf_axes, strict=True) if axis is None]
+    mapped = [x for x, axis in zip(leaves, leaf_axes, strict=True) if axis is not None]
+    mapped_axes: list[Any] = [*routing_axes, *(axis for axis in leaf_axes if axis is not None)]
+    once = iter(dispatch_p.bind(*routing, *fixed, **params))
+    each = iter(map_over_batch(dispatch_p, [*routing, *mapped], mapped_axes, **params)[0])
+    rows = [next(once if axis is None else each) for axis in leaf_axes]
+    return rows, [None if axis is None else 0 for axis in leaf_axes]
 
 
-def _dispatch_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, weighted: bool, probed: bool, **params: Any
-) -> tuple[Sequence[Array], list[Any]]:
-    params |= {"weighted": weighted, "probed": probed}
-    results = dispatch_p.bind(*primals, **params)
-    drows, ddots = dispatch_tangents(*split_routing(primals), split_routing(tangents)[1], **params)
-    dresults = [drows] * (weighted or not probed) + [ddots] * probed
-    return results, [or_zero(d, result) for d, result in zip(dresults, results, strict=True)]
-
-
-def _dispatch_transpose(
-    cotangents: Sequence[Any], *operands: Any, weighted: bool, probed: bool, **params: Any
-) -> list[Any]:
-    routing, (x, *extras) = split_routing(operands)
-    weights, probe = _unpack(extras, weighted, probed)
-    ct_rows, ct_dots = _unpack([nonzero(ct) for ct in cotangents], weighted or not probed, probed)
-    ct_x = ct_weights = ct_probe = None
-    if ad.is_undefined_primal(x):
-        checks.summable("x", x.aval, "its gradient")
-        terms = [(ct_rows, weights)] * (ct_rows is not None)
-        terms += [(probe, ct_dots)] * (ct_dots is not None)
-        ct_x = combine(routing, terms, **params) if terms else None
-    else:
-        ct_rows = ct_rows if ad.is_undefined_primal(weights) else None
-        ct_dots = ct_dots if ad.is_undefined_primal(probe) else None
-        if ct_rows is not None or ct_dots is not None:
-            ct_probe, ct_weights = dispatch(routing, x, ct_dots, ct_rows, **params)
-    return [None] * len(routing) + [ct_x] + [ct_weights] * weighted + [ct_probe] * probed
-
-
-def _combine_types(*avals: Any, **_: Any) -> list[ArrayType]:
+def _combine_avals(*avals: Any, **_: Any) -> list[Any]:
     routing, (rows, *_others) = split_routing(avals)
-    return [((routing.rank_of.shape[0], rows.shape[1]), rows.dtype)]
+    return [compat.aval_like(rows, (routing.rank_of.shape[0], rows.shape[1]), rows.dtype)]
 
 
 def _combine_lowering(
-    backend: Backend, *arrays: Array, spec: MoveSpec, weighted: bool
+    backend: Backend, *operands: Array, spec: MoveSpec, weighted: bool, has_addend: bool
 ) -> list[Array]:
-    routing, operands = split_routing(arrays)
-    sums = [backend.combine(routing, *term, spec) for term in _terms(operands, weighted)]
-    return [functools.reduce(jnp.add, sums)]
+    routing, terms, y = combine_operands(operands, weighted, has_addend)
+    for rows, weights in terms:
+        y = backend.combine(routing, rows, weights, y, spec)
+    return [y]
 
 
-def _combine_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, weighted: bool, **params: Any
-) -> tuple[Sequence[Array], list[Any]]:
-    [y] = combine_p.bind(*primals, weighted=weighted, **params)
-    routing, operands = split_routing(primals)
-    dterms = _terms([nonzero(tangent) for tangent in split_routing(tangents)[1]], weighted)
-    terms = []
-    for (rows, weights), (drows, dweights) in zip(_terms(operands, weighted), dterms, strict=True):
-        terms += [(drows, weights)] * (drows is not None)
-        terms += [(rows, dweights)] * (dweights is not None)
-    return [y], [or_zero(combine(routing, terms, **params) if terms else None, y)]
+# (routing, leaves, weights if weighted, probe if probed) -> what `Backend.dispatch` gives
+dispatch_p = define("dispatch", _dispatch_avals, _dispatch_lowering)
+batching.primitive_batchers[dispatch_p] = dispatch_batched
 
-
-def _combine_transpose(
-    cotangents: Sequence[Any], *arrays: Any, weighted: bool, **params: Any
-) -> list[Any]:
-    ct_y, (routing, operands) = nonzero(cotangents[0]), split_routing(arrays)
-    results: list[Any] = [None] * len(operands)
-    linear = [i for i, x in enumerate(operands) if ct_y is not None and ad.is_undefined_primal(x)]
-    if not weighted:
-        for i in linear:
-            results[i], _ = dispatch(routing, ct_y, None, None, **params)
-        return [None] * len(routing) + results
-    # Rows are at even places and their weights follow. One exchange serves one of each.
-    of_rows, of_weights = [i for i in linear if i % 2 == 0], [i for i in linear if i % 2 == 1]
-    for i, j in itertools.zip_longest(of_rows, of_weights):
-        weights = None if i is None else operands[i + 1]
-        probe = None if j is None else operands[j - 1]
-        for place, ct in zip(
-            (i, j), dispatch(routing, ct_y, weights, probe, **params), strict=True
-        ):
-            if place is not None:
-                results[place] = ct
-    return [None] * len(routing) + results
-
-
-dispatch_p = define("dispatch", _dispatch_types, _dispatch_lowering)
-ad.primitive_jvps[dispatch_p] = _dispatch_jvp
-ad.primitive_transposes[dispatch_p] = _dispatch_transpose
-
-combine_p = define("combine", _combine_types, _combine_lowering)
-ad.primitive_jvps[combine_p] = _combine_jvp
-ad.primitive_transposes[combine_p] = _combine_transpose
+# (routing, each term's rows and its weights if weighted, addend if has_addend) -> y
+combine_p = define("combine", _combine_avals, _combine_lowering)

@@ -6,37 +6,56 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jax_ep._src.backends.base import Array, Backend, MoveSpec, PlanSpec, split_routing
+from jax_ep._src import compat
+from jax_ep._src.backends import xla_plan
+from jax_ep._src.backends.base import Array, Backend, MoveSpec, PlanSpec, Routing, split_routing
 from jax_ep._src.group import Group
-from jax_ep._src.primitives import exchange
-from jax_ep._src.primitives.define import ArrayType, Batched, define, map_over_batch
+from jax_ep._src.primitives import derivatives, exchange
+from jax_ep._src.primitives.define import Batched, define, map_over_batch
+
+# Stands for the routing among dispatch's tangents and batch axes.
+_NO_ROUTING = [None] * len(Routing._fields)
 
 
 def plan(ids: Array, group: Group, spec: PlanSpec) -> Sequence[Array]:
     """The arrays of a Plan."""
     if ids.size:
         return plan_p.bind(ids, group=group, spec=spec)
+    none = jnp.zeros(spec.local_experts(group.ranks), jnp.int32)
+    values: list[Any] = [0, 0, *xla_plan.describe_groups(none, none, spec), 0]
     shapes = spec.shapes(group.ranks, *ids.shape)
-    zeros = [jnp.zeros_like(ids, shape=shape) for shape in shapes]
-    routing, (sizes, counts, row_expert, *totals) = split_routing(zeros)
-    routing = routing._replace(gaps=routing.gaps.at[-1, 1].set(spec.capacity))
-    return [*routing, sizes, counts, row_expert + sizes.size, *totals]
+    return [jnp.zeros_like(ids, shape=shape) + x for shape, x in zip(shapes, values, strict=True)]
 
 
 def plan_and_dispatch(
-    ids: Array, x: Array, weights: Array | None, group: Group, spec: PlanSpec, move: MoveSpec
-) -> Sequence[Any]:
-    """The arrays of a Plan, and then the rows."""
-    if x.size and spec.capacity:
-        operands = [ids, x] if weights is None else [ids, x, weights]
-        return plan_and_dispatch_p.bind(*operands, group=group, plan=spec, move=move)
+    ids: Array,
+    leaves: Sequence[Array],
+    weights: Array | None,
+    group: Group,
+    spec: PlanSpec,
+    move: MoveSpec,
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """The arrays of a Plan, and the results of the dispatch."""
+    if leaves[0].size and spec.capacity:
+        weighted = weights is not None
+        operands = [ids, *leaves, *[weights] * weighted]
+        return _split(
+            plan_and_dispatch_p.bind(
+                *operands, group=group, plan=spec, spec=move, weighted=weighted
+            )
+        )
     arrays = plan(ids, group, spec)
-    rows, _ = exchange.dispatch(split_routing(arrays)[0], x, weights, None, group=group, spec=move)
-    return [*arrays, rows]
+    routing, _ = split_routing(arrays)
+    return arrays, exchange.dispatch(routing, leaves, weights, group=group, spec=move)
 
 
-def _plan_types(ids: Any, *, group: Group, spec: PlanSpec) -> list[ArrayType]:
-    return [(shape, jnp.int32) for shape in spec.shapes(group.ranks, *ids.shape)]
+def _split(results: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
+    return results[: PlanSpec.ARRAYS], results[PlanSpec.ARRAYS :]
+
+
+def _plan_avals(ids: Any, *, group: Group, spec: PlanSpec) -> list[Any]:
+    shapes = spec.shapes(group.ranks, *ids.shape)
+    return [compat.aval_like(ids, shape, ids.dtype) for shape in shapes]
 
 
 def _plan_lowering(backend: Backend, ids: Array, *, spec: PlanSpec) -> Sequence[Array]:
@@ -44,64 +63,49 @@ def _plan_lowering(backend: Backend, ids: Array, *, spec: PlanSpec) -> Sequence[
 
 
 # ids -> the arrays of a Plan
-plan_p = define("plan", _plan_types, _plan_lowering)
+plan_p = define("plan", _plan_avals, _plan_lowering)
 
 
-def _both_types(
-    ids: Any, x: Any, *_: Any, group: Group, plan: PlanSpec, **__: Any
-) -> list[ArrayType]:
-    return [*_plan_types(ids, group=group, spec=plan), ((plan.capacity, x.shape[1]), x.dtype)]
+def _both_avals(
+    ids: Any, *avals: Any, group: Group, plan: PlanSpec, spec: MoveSpec, weighted: bool
+) -> list[Any]:
+    leaves = avals[:-1] if weighted else avals
+    return _plan_avals(ids, group=group, spec=plan) + exchange.row_avals(leaves, spec)
 
 
 def _both_lowering(
-    backend: Backend, ids: Array, x: Array, weights: Array | None = None, **specs: Any
+    backend: Backend, ids: Array, *arrays: Array, plan: PlanSpec, spec: MoveSpec, weighted: bool
 ) -> Sequence[Array]:
-    return backend.plan_and_dispatch(ids, x, weights, **specs)
-
-
-def _dispatch_params(operands: Sequence[Any], group: Group, move: MoveSpec) -> dict[str, Any]:
-    return {"group": group, "spec": move, "weighted": len(operands) == 3, "probed": False}
+    leaves, weights = (arrays[:-1], arrays[-1]) if weighted else (arrays, None)
+    return backend.plan_and_dispatch(ids, leaves, weights, plan, spec)
 
 
 def _both_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, group: Group, plan: PlanSpec, move: MoveSpec
+    primals: Sequence[Any], tangents: Sequence[Any], *, plan: PlanSpec, **params: Any
 ) -> tuple[Sequence[Array], list[Any]]:
-    results = plan_and_dispatch_p.bind(*primals, group=group, plan=plan, move=move)
-    *arrays, rows = results
-    drows, _ = exchange.dispatch_tangents(
-        split_routing(arrays)[0],
-        primals[1:],
-        tangents[1:],
-        **_dispatch_params(primals, group, move),
+    results = plan_and_dispatch_p.bind(*primals, plan=plan, **params)
+    routing, _ = split_routing(results)
+    drows = derivatives.dispatch_tangents(
+        [*routing, *primals[1:]], [*_NO_ROUTING, *tangents[1:]], probed=False, **params
     )
-    return results, [*(exchange.or_zero(None, x) for x in arrays), exchange.or_zero(drows, rows)]
+    return results, derivatives.or_zeros([*[None] * PlanSpec.ARRAYS, *drows], results)
 
 
 def _both_batched(
-    operands: Sequence[Array],
-    axes: Sequence[int | None],
-    *,
-    group: Group,
-    plan: PlanSpec,
-    move: MoveSpec,
+    operands: Sequence[Array], axes: Sequence[int | None], *, plan: PlanSpec, **params: Any
 ) -> Batched:
     if axes[0] is not None:
-        return map_over_batch(
-            plan_and_dispatch_p, operands, axes, group=group, plan=plan, move=move
-        )
+        return map_over_batch(plan_and_dispatch_p, operands, axes, plan=plan, **params)
     # The same ids make one plan for the whole batch.
-    arrays = plan_p.bind(operands[0], group=group, spec=plan)
+    arrays = plan_p.bind(operands[0], group=params["group"], spec=plan)
     routing, _ = split_routing(arrays)
-    rows, rows_axes = map_over_batch(
-        exchange.dispatch_p,
-        [*routing, *operands[1:]],
-        [*[None] * len(routing), *axes[1:]],
-        **_dispatch_params(operands, group, move),
+    rows, rows_axes = exchange.dispatch_batched(
+        [*routing, *operands[1:]], [*_NO_ROUTING, *axes[1:]], probed=False, **params
     )
     return [*arrays, *rows], [*[None] * len(arrays), *rows_axes]
 
 
-# (ids, x, weights if any) -> the arrays of a Plan, and rows
-plan_and_dispatch_p = define("plan_and_dispatch", _both_types, _both_lowering)
+# (ids, leaves, weights if weighted) -> the arrays of a Plan, and then dispatch's results
+plan_and_dispatch_p = define("plan_and_dispatch", _both_avals, _both_lowering)
 ad.primitive_jvps[plan_and_dispatch_p] = _both_jvp
 batching.primitive_batchers[plan_and_dispatch_p] = _both_batched

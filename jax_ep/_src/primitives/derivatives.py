@@ -1,0 +1,155 @@
+"""The derivatives of dispatch and combine, which are each other.
+
+Both are slices of one form, `sum over (t, k) of w[t, k] * x[t] . rows[row of (t, k)]`. Its gradient
+for `rows` is dispatch, for `x` combine, and for `w` the dots of `x` with a "probe" of rows. The
+form is linear in each of the three, so these close under differentiation to any order. Dispatch can
+take the dots in the same exchange as it makes rows, which is the backward pass of combine.
+
+Every rule drops FP8 from the calls that it makes, so only a primal value is ever compressed.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jax_ep._src import checks
+from jax_ep._src.backends.base import Array, MoveSpec, Routing
+from jax_ep._src.errors import ArgumentError
+from jax_ep._src.primitives import exchange
+
+
+def or_zeros(tangents: Sequence[Array | None], primals: Sequence[Array]) -> list[Any]:
+    return [
+        ad.Zero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
+        for tangent, primal in zip(tangents, primals, strict=True)
+    ]
+
+
+def dispatch_tangents(
+    primals: Sequence[Any], tangents: Sequence[Any], *, weighted: bool, probed: bool, **params: Any
+) -> list[Array | None]:
+    """The tangents of the results of `dispatch_p`; None for a zero one."""
+    routing, leaves, weights, probe = exchange.dispatch_operands(primals, weighted, probed)
+    _, dleaves, dweights, dprobe = exchange.dispatch_operands(_nonzero(tangents), weighted, probed)
+    given = [dx for dx in dleaves if dx is not None]
+    if params["spec"].quantize and not given:
+        return [None, None]
+    params = _uncompressed(**params)
+    if not (weighted or probed):
+        sent = iter(exchange.dispatch(routing, given, **params) if given else [])
+        return [None if dx is None else next(sent) for dx in dleaves]
+    parts = [_rows_and_dots(routing, dx, weights, probe, **params) for dx in given]
+    parts.append(_rows_and_dots(routing, leaves[0], dweights, dprobe, **params))
+    found = [[part[i] for part in parts if part[i] is not None] for i in range(2)]
+    drows, ddots = (functools.reduce(ad.add_tangents, terms) if terms else None for terms in found)
+    return [drows] * weighted + [ddots] * probed
+
+
+def _nonzero(tangents: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+
+
+def _uncompressed(spec: MoveSpec, **params: Any) -> dict[str, Any]:
+    """The parameters of the calls that a derivative makes."""
+    if spec.quantize:
+        raise ArgumentError(
+            "a dispatch with quantize= cannot be differentiated, since JAX would round its "
+            "cotangents to FP8; pass wire= in its place, or put the call in a jax.custom_vjp"
+        )
+    return {"spec": dataclasses.replace(spec, fp8_block=0, fp8_pow2=False), **params}
+
+
+def _rows_and_dots(
+    routing: Routing, x: Array, weights: Array | None, probe: Array | None, **params: Any
+) -> tuple[Any, Any]:
+    """The weighted rows if there are weights, and the dots if there is a probe; else None."""
+    if weights is None and probe is None:
+        return None, None
+    results = exchange.dispatch(routing, [x], weights, probe, **params)
+    return None if weights is None else results[0], None if probe is None else results[-1]
+
+
+def _dispatch_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[Sequence[Array], list[Any]]:
+    results = exchange.dispatch_p.bind(*primals, **params)
+    return results, or_zeros(dispatch_tangents(primals, tangents, **params), results)
+
+
+def _dispatch_transpose(
+    cotangents: Sequence[Any], *operands: Any, weighted: bool, probed: bool, **params: Any
+) -> list[Any]:
+    params = _uncompressed(**params)
+    routing, leaves, weights, probe = exchange.dispatch_operands(operands, weighted, probed)
+    cts = _nonzero(cotangents)
+    ct_dots = cts.pop() if probed else None
+    ct_leaves: list[Array | None] = []
+    for x, ct_rows in itertools.zip_longest(leaves, cts):
+        terms = [(ct_rows, weights)] * (ct_rows is not None)
+        terms += [(probe, ct_dots)] * (ct_dots is not None)
+        if terms and ad.is_undefined_primal(x):
+            checks.summable("x", x.aval, "its gradient")
+            ct_leaves.append(exchange.combine(routing, terms, **params))
+        else:
+            ct_leaves.append(None)
+    # These are linear only where the leaf is not.
+    ct_rows = cts[0] if ad.is_undefined_primal(weights) else None
+    ct_dots = ct_dots if ad.is_undefined_primal(probe) else None
+    ct_probe, ct_weights = _rows_and_dots(routing, leaves[0], ct_dots, ct_rows, **params)
+    return [None] * len(routing) + ct_leaves + [ct_weights] * weighted + [ct_probe] * probed
+
+
+def _combine_jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    weighted: bool,
+    has_addend: bool,
+    **params: Any,
+) -> tuple[Sequence[Array], list[Any]]:
+    routing, terms, addend = exchange.combine_operands(primals, weighted, has_addend)
+    y = exchange.combine(routing, terms, addend, **params)
+    _, dterms, dy = exchange.combine_operands(_nonzero(tangents), weighted, has_addend)
+    linear = []
+    for (rows, weights), (drows, dweights) in zip(terms, dterms, strict=True):
+        linear += [(drows, weights)] * (drows is not None)
+        linear += [(rows, dweights)] * (dweights is not None)
+    if linear:
+        dy = exchange.combine(routing, linear, dy, **_uncompressed(**params))
+    return [y], or_zeros([dy], [y])
+
+
+def _combine_transpose(
+    cotangents: Sequence[Any], *operands: Any, weighted: bool, has_addend: bool, **params: Any
+) -> list[Any]:
+    [ct_y] = _nonzero(cotangents)
+    if ct_y is None:
+        return [None] * len(operands)
+    params = _uncompressed(**params)
+    routing, terms, addend = exchange.combine_operands(operands, weighted, has_addend)
+    of_rows, of_weights = (
+        [i for i, term in enumerate(terms) if ad.is_undefined_primal(term[part])] for part in (0, 1)
+    )
+    ct_rows, ct_weights = {}, {}
+    # One exchange serves one term's rows and another's weights.
+    for i, j in itertools.zip_longest(of_rows, of_weights):
+        if weighted:
+            weights, probe = None if i is None else terms[i][1], None if j is None else terms[j][0]
+            ct_rows[i], ct_weights[j] = _rows_and_dots(routing, ct_y, weights, probe, **params)
+        else:
+            [ct_rows[i]] = exchange.dispatch(routing, [ct_y], **params)
+    cts: list[Any] = [None] * len(routing)
+    for i in range(len(terms)):
+        cts += [ct_rows.get(i)] + [ct_weights.get(i)] * weighted
+    return cts + [ct_y if ad.is_undefined_primal(addend) else None] * has_addend
+
+
+ad.primitive_jvps[exchange.dispatch_p] = _dispatch_jvp
+ad.primitive_transposes[exchange.dispatch_p] = _dispatch_transpose
+ad.primitive_jvps[exchange.combine_p] = _combine_jvp
+ad.primitive_transposes[exchange.combine_p] = _combine_transpose
