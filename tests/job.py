@@ -67,6 +67,16 @@ class Job:
         """With some -1, and some repeats within a token."""
         return self.rng.integers(-1, experts, (self.size, tokens, top_k), dtype=np.int32)
 
+    def rows(self, plan, *shape, dtype=np.float32):
+        """For combine, with NaN where it must not read."""
+        rows = self.normal(*plan.axes, *shape, dtype=dtype)
+        rows[~plan.in_use] = np.nan
+        return rows
+
+    def random_bits(self, dtype, *shape):
+        size = self.size * math.prod(shape) * np.dtype(dtype).itemsize
+        return np.frombuffer(self.rng.bytes(size), dtype).reshape(self.size, *shape)
+
     def put(self, tree):
         sharding = NamedSharding(self.mesh, self.spec)
         return jax.tree.map(
@@ -105,6 +115,16 @@ class Job:
         as_bytes = [np.ascontiguousarray(x).view(np.uint8) for x in (found, wanted)]
         np.testing.assert_array_equal(*as_bytes)
 
+    def assert_same(self, found, wanted):
+        """Pytrees, bit for bit, but that any NaN is as good as another."""
+
+        def plain(x):
+            is_nan = np.isnan(x.astype(np.float32))
+            return np.where(is_nan, np.array(np.nan).astype(x.dtype), x) if is_nan.any() else x
+
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+            self.assert_equal(plain(a), plain(b))
+
     def assert_within(self, found, wanted, bound):
         assert found.shape == wanted[self.local].shape
         excess = np.abs(found.astype(np.float64) - wanted[self.local])
@@ -120,10 +140,11 @@ class Job:
         for name in oracle.FIELDS:
             self.assert_equal(getattr(found, name), wanted.fields[name])
 
-    def assert_combined(self, found, rows, plan, weights=None, wire=None):
+    def assert_combined(self, found, rows, plan, weights=None, wire=None, addend=None):
         assert found.dtype == rows.dtype
-        bound = oracle.combine_bound(rows, plan, weights, wire, jax_ep.info().num_nodes or 1)
-        self.assert_within(found, oracle.combine(rows, plan, weights), bound)
+        nodes = jax_ep.info().num_nodes or 1
+        bound = oracle.combine_bound(rows, plan, weights, wire, addend, nodes)
+        self.assert_within(found, oracle.combine(rows, plan, weights, addend), bound)
 
     def check_round_trip(self, **sizes):
         inputs = round_trip_inputs(self, **sizes)
@@ -137,16 +158,11 @@ class Job:
         """
         wanted = oracle.plan(ids, **options)
         x = self.normal(ids.shape[1], hidden, dtype=dtype)
-        rows = self.normal(wanted.capacity, hidden, dtype=dtype)
-        rows[~wanted.in_use] = np.nan
+        rows = self.rows(wanted, hidden, dtype=dtype)
         weights = np.where(wanted.kept, self.normal(*ids.shape[1:]), np.float32(np.nan))
 
         def everything(x, ids, rows, weights):
-            if fused:
-                sent, plan = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, **options)
-            else:
-                plan = jax_ep.plan(ids, axis_name=AXIS, **options)
-                sent = jax_ep.dispatch(x, plan)
+            sent, plan = send(x, ids, options, fused)
             y, pull = jax.vjp(lambda r, w: jax_ep.combine(r, plan, w, wire=wire), rows, weights)
             return plan, sent, y, pull(x)
 
@@ -158,6 +174,14 @@ class Job:
         bound = 1e-5 * oracle.dots(np.abs(x), np.abs(rows), wanted)
         self.assert_within(dweights, oracle.dots(x, rows, wanted), bound)
         return wanted
+
+
+def send(x, ids, plan_options, fused, **options):
+    """(rows, plan), by one call or by two."""
+    if fused:
+        return jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, **plan_options, **options)
+    plan = jax_ep.plan(ids, axis_name=AXIS, **plan_options)
+    return jax_ep.dispatch(x, plan, **options), plan
 
 
 def round_trip(x, ids, weights, num_experts=8):

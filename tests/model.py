@@ -7,7 +7,7 @@ from jax import lax
 
 import jax_ep
 from tests import oracle
-from tests.job import AXIS
+from tests.job import send
 
 TOKENS, HIDDEN, TOP_K = 10, 8, 3
 
@@ -28,20 +28,17 @@ class Model:
 
     def sparse(self, ids, x, weights, matrices, style="combine weights", zero_tail=True):
         early = weights if "dispatch weights" in style else None
-        if "fused" in style:
-            rows, plan = jax_ep.plan_and_dispatch(
-                x, ids, axis_name=AXIS, weights=early, zero_tail=zero_tail, **self.options
-            )
-        else:
-            plan = jax_ep.plan(ids, axis_name=AXIS, **self.options)
-            rows = jax_ep.dispatch(x, plan, early, zero_tail=zero_tail)
+        sent, plan = send(
+            x, ids, self.options, "fused" in style, weights=early, zero_tail=zero_tail
+        )
+        rows = sent.reshape(-1, HIDDEN)
         is_tail = (plan.row_expert == len(matrices))[:, None]
         rows = rows if zero_tail else jnp.where(is_tail, 0, rows)
         chosen = matrices[jnp.minimum(plan.row_expert, len(matrices) - 1)]
         rows = jnp.tanh((rows[:, :, None] * chosen).sum(1))
         rows = rows if zero_tail else jnp.where(is_tail, np.nan, rows)
         late = weights if "combine weights" in style else None
-        return jax_ep.combine(rows, plan, late, zero_tail=zero_tail)
+        return jax_ep.combine(rows.reshape(sent.shape), plan, late, zero_tail=zero_tail)
 
     def dense(self, x, weights, matrices, style="combine weights"):
         chosen = matrices.reshape(-1, HIDDEN, HIDDEN)[np.where(self.plan.kept, self.ids, 0)]

@@ -1,9 +1,12 @@
 """The contract in NumPy, written for plainness. Every array has a leading axis of ranks."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 import numpy as np
+
+from jax_ep import Fp8
 
 FIELDS = ("group_sizes", "counts", "row_expert", "rows_needed", "num_dropped", "num_invalid")
 
@@ -13,19 +16,38 @@ class Plan:
     # [R, T, K]: the rank and the row of each choice, or -1.
     rank: np.ndarray
     row: np.ndarray
-    capacity: int
+    # The leading axes of a rank's rows: (C,), or (L, n) in the batched layout.
+    axes: tuple
+    align: int
     fields: dict
+
+    @property
+    def capacity(self):
+        return math.prod(self.axes)
 
     @property
     def kept(self):
         return self.row >= 0
 
     @property
+    def places(self):
+        """Indexes the rows of all ranks by the choices that were kept."""
+        row = self.row[self.kept]
+        return self.rank[self.kept], *(divmod(row, self.axes[1]) if self.axes[1:] else [row])
+
+    @property
     def in_use(self):
-        """[R, C]: the rows that are neither padding nor tail."""
-        mask = np.zeros((len(self.row), self.capacity), bool)
-        mask[self.rank[self.kept], self.row[self.kept]] = True
+        """[R, *axes]: the rows that are neither padding nor tail."""
+        mask = np.zeros((len(self.row), *self.axes), bool)
+        mask[self.places] = True
         return mask
+
+    @property
+    def is_tail(self):
+        """[R, *axes]."""
+        written = padded(self.fields["counts"], self.align)
+        written = written[..., None] if self.axes[1:] else written.sum(1, keepdims=True)
+        return np.arange(self.axes[-1]) >= written
 
 
 def padded(count, align):
@@ -47,10 +69,13 @@ def keep(wanted, capacity, align):
     return kept
 
 
-def plan(ids, num_experts, capacity=None, align=1):
+def plan(ids, num_experts, capacity=None, align=1, expert_capacity=None):
     ranks = len(ids)
     local = -(-num_experts // ranks)
-    if capacity is None:
+    batched = expert_capacity is not None
+    if batched:
+        capacity = local * expert_capacity
+    elif capacity is None:
         capacity = padded(ids.size + local * (align - 1), align)
     choices = [[] for _ in range(ranks * local)]
     invalid = [0] * ranks
@@ -65,59 +90,111 @@ def plan(ids, num_experts, capacity=None, align=1):
     for rank in range(ranks):
         groups = choices[rank * local : (rank + 1) * local]
         wanted = [len(group) for group in groups]
-        counts = keep(wanted, capacity, align)
+        if batched:
+            counts = [min(count, expert_capacity) for count in wanted]
+            sizes = [expert_capacity] * local
+            needed = min(local * padded(max(wanted), align), 2**31 - 1)
+        else:
+            counts = keep(wanted, capacity, align)
+            sizes = [padded(count, align) for count in counts]
+            needed = sum(padded(count, align) for count in wanted)
         row_expert = []
         for expert, (group, count) in enumerate(zip(groups, counts, strict=True)):
             for row, choice in enumerate(group[:count], len(row_expert)):
                 rank_of[choice], row_of[choice] = rank, row
-            row_expert += [expert] * padded(count, align)
-        fields["group_sizes"].append([padded(count, align) for count in counts])
+            row_expert += [expert] * sizes[expert]
+        fields["group_sizes"].append(sizes)
         fields["counts"].append(counts)
         fields["row_expert"].append(row_expert + [local] * (capacity - len(row_expert)))
-        fields["rows_needed"].append([sum(padded(count, align) for count in wanted)])
+        fields["rows_needed"].append([needed])
         fields["num_dropped"].append([sum(wanted) - sum(counts)])
         fields["num_invalid"].append([invalid[rank]])
-    return Plan(rank_of, row_of, capacity, {k: np.array(v, np.int32) for k, v in fields.items()})
+    axes = (local, expert_capacity) if batched else (capacity,)
+    return Plan(rank_of, row_of, axes, align, {k: np.array(v, np.int32) for k, v in fields.items()})
 
 
 def per_row(scalars, like):
     return scalars.reshape(-1, *[1] * (like.ndim - 1))
 
 
-def dispatch(x, plan, weights=None):
+def block_max(x, block):
+    """The largest of each block of the last axis."""
+    return np.maximum.reduceat(x, np.arange(0, x.shape[-1], block), axis=-1)
+
+
+def spread(per_block, block, width):
+    return np.repeat(per_block, block, -1)[..., :width]
+
+
+@np.errstate(all="ignore")
+def quantize(x, fp8):
+    """The values, and float32 scales in the row layout."""
+    x = x.astype(np.float32)
+    scales = np.maximum(block_max(np.abs(x), fp8.block), np.float32(1e-4)) / np.float32(448)
+    if fp8.scale != "float32":
+        scales = np.exp2(np.ceil(np.log2(scales.astype(np.float64)))).astype(np.float32)
+    return (x / spread(scales, fp8.block, x.shape[-1])).astype(jnp.float8_e4m3fn), scales
+
+
+@np.errstate(all="ignore")
+def lay_out(scales, fp8):
+    if fp8.scale == "ue8m0":
+        exponents = np.where(np.isfinite(scales), np.log2(scales) + 127, 255).astype(np.uint8)
+        scales = exponents.view(jnp.float8_e8m0fnu)
+    if fp8.layout == "packed":
+        filler = np.full((*scales.shape[:-1], -scales.shape[-1] % 4), 127, np.uint8)
+        scales = np.ascontiguousarray(np.concatenate([exponents, filler], -1)).view("<i4")
+    return scales if fp8.layout == "row" else scales.swapaxes(-1, -2)
+
+
+def dispatch(x, plan, weights=None, wire=None):
     source, token, _ = np.nonzero(plan.kept)
     values = x[source, token]
+    if wire is not None:
+        values, scales = quantize(values, wire)
+        with np.errstate(all="ignore"):
+            values = values.astype(np.float32) * spread(scales, wire.block, x.shape[-1])
     if weights is not None:
-        scale = per_row(weights[plan.kept].astype(np.float32), values)
-        values = (values.astype(np.float32) * scale).astype(x.dtype)
-    rows = np.zeros((len(x), plan.capacity, *x.shape[2:]), x.dtype)
-    rows[plan.rank[plan.kept], plan.row[plan.kept]] = values
+        values = values.astype(np.float32) * per_row(weights[plan.kept].astype(np.float32), values)
+    rows = np.zeros((len(x), *plan.axes, *x.shape[2:]), x.dtype)
+    rows[plan.places] = values.astype(x.dtype)
     return rows
 
 
-def combine(rows, plan, weights=None):
+def dispatch_quantized(x, plan, fp8):
+    values, scales = quantize(dispatch(x, plan), fp8)
+    return values, lay_out(scales, fp8)
+
+
+def combine(rows, plan, weights=None, addend=None):
     """In float64."""
-    values = rows[plan.rank[plan.kept], plan.row[plan.kept]].astype(np.float64)
+    values = rows[plan.places].astype(np.float64)
     if weights is not None:
         values = values * per_row(weights[plan.kept].astype(np.float64), values)
-    y = np.zeros((*plan.row.shape[:2], *rows.shape[2:]))
+    y = np.zeros((*plan.row.shape[:2], *values.shape[1:]))
     np.add.at(y, np.nonzero(plan.kept)[:2], values)
-    return y
+    return y if addend is None else y + addend.astype(np.float64)
 
 
-def combine_bound(rows, plan, weights=None, wire=None, nodes=1):
+def combine_bound(rows, plan, weights=None, wire=None, addend=None, nodes=1):
     """The bound that docs/api.md states for the error of combine."""
-    top_k = plan.row.shape[2]
-    out, wire = jnp.finfo(rows.dtype), jnp.finfo(wire or rows.dtype)
-    size = combine(np.abs(rows), plan, None if weights is None else np.abs(weights))
-    roundoff = (float(out.eps) + min(nodes, 2) * float(wire.eps)) / 2 + (top_k + 1) * 2.0**-24
-    return 1.01 * roundoff * size + (top_k + 1) * float(out.smallest_subnormal)
+    top_k, hops, out = plan.row.shape[2], min(nodes, 2), jnp.finfo(rows.dtype)
+    rows, weights = np.abs(rows), None if weights is None else np.abs(weights)
+    size = combine(rows, plan, weights)
+    if isinstance(wire, Fp8):
+        largest = combine(block_max(rows.astype(np.float32), wire.block), plan, weights)
+        hop = size / 16 + 2.0**-17 * (spread(largest, wire.block, size.shape[-1]) + top_k * 1e-4)
+    else:
+        hop = size * float(jnp.finfo(wire or rows.dtype).eps) / 2
+    size += 0 if addend is None else np.abs(addend).astype(np.float64)
+    error = (float(out.eps) / 2 + (top_k + 2) * 2.0**-24) * size + hops * hop
+    return 1.01 * error + (top_k + 1) * float(out.smallest_subnormal)
 
 
 def dots(x, rows, plan):
     """[R, T, K]: each token's dot product with its rows, in float64."""
     source, token, _ = np.nonzero(plan.kept)
-    mine = rows[plan.rank[plan.kept], plan.row[plan.kept]].astype(np.float64)
+    mine = rows[plan.places].astype(np.float64)
     result = np.zeros(plan.row.shape)
     result[plan.kept] = (x[source, token].astype(np.float64) * mine).sum(1)
     return result

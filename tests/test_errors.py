@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_ep
+from jax_ep import Fp8
 from tests.job import AXIS, Job, make_mesh
 
 IDS = np.zeros((4, 2), np.int32)
@@ -20,6 +21,14 @@ def plan(ids=IDS, **options):
 
 def both(x=X, ids=IDS, **options):
     return jax_ep.plan_and_dispatch(x, ids, num_experts=8, axis_name=AXIS, **options)
+
+
+def batched(rows):
+    return plan(num_experts=16, capacity=None, expert_capacity=rows)
+
+
+def quantized(x):
+    return jax_ep.dispatch(x, plan(), quantize=Fp8())
 
 
 def gradient_of(x):
@@ -39,7 +48,16 @@ WRONG_VALUES = {
     "capacity is -1": lambda: plan(capacity=-1),
     "align is 0": lambda: plan(align=0),
     "pass a smaller align": lambda: plan(align=2**30, num_experts=64),
-    "expert_capacity is 4.*leave it out": lambda: plan(expert_capacity=4),
+    "both capacity and expert_capacity": lambda: plan(expert_capacity=4),
+    "expert_capacity is 6 but align is 4.*such as 8": lambda: both(expert_capacity=6, align=4),
+    "expert_capacity is -1": lambda: both(expert_capacity=-1),
+    "expert_capacity is 1073741824 but the limit is 1073741823": lambda: batched(2**30),
+    r"rows has shape \(20, 8\).*expert_capacity of 10.*\[2, 10, ...\]": lambda: jax_ep.combine(
+        ROWS, batched(10)
+    ),
+    r"addend has shape \(8,\) but the result has \(4, 8\)": lambda: jax_ep.combine(
+        ROWS, plan(), addend=X[0]
+    ),
     r"x has shape \(3, 8\).*shape \[4, ...\]": lambda: jax_ep.dispatch(X[:3], plan()),
     r"x\['b'\] has shape \(\)": lambda: jax_ep.dispatch({"a": X, "b": X[0, 0]}, plan()),
     r"x has shape \(2, 8\)": lambda: both(X[:2]),
@@ -47,8 +65,17 @@ WRONG_VALUES = {
     r"weights has shape \(2, 4\)": lambda: jax_ep.combine(ROWS, plan(), WEIGHTS.T),
     r"rows has shape \(4, 8\).*capacity of 20": lambda: jax_ep.combine(X, plan()),
     "wire is float16 but rows is float32": lambda: jax_ep.combine(ROWS, plan(), wire=np.float16),
-    "wire is .*leave it out": lambda: jax_ep.dispatch(X, plan(), wire=np.float32),
-    "quantize is .*leave it out": lambda: both(quantize=True),
+    "block is 48; pass 32, 64, 128 or 256": lambda: Fp8(48),
+    "scale is 'e8m0'; pass 'float32', 'pow2' or 'ue8m0'": lambda: Fp8(scale="e8m0"),
+    "layout is None; pass 'row', 'column' or 'packed'": lambda: Fp8(layout=None),
+    "scale is 'pow2' but layout='packed'.*pass scale='ue8m0'": lambda: Fp8(32, "pow2", "packed"),
+    "both wire and quantize": lambda: both(wire=Fp8(), quantize=Fp8()),
+    "both weights and quantize.*to combine": lambda: both(weights=WEIGHTS, quantize=Fp8()),
+    r"x\[1\] has shape \(4,\) but quantize=": lambda: both((X, X[:, 0]), quantize=Fp8()),
+    "cannot be differentiated.*pass wire=": lambda: jax.jvp(quantized, (X,), (X,)),
+    "quantize= cannot be differentiated": lambda: jax.grad(
+        lambda x: both(x, quantize=Fp8())[0].scales.sum()
+    )(X),
     "plan is not one rank's plan": lambda: jax_ep.dispatch(
         X, jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), plan())
     ),
@@ -71,6 +98,14 @@ WRONG_TYPES = {
     "rows has dtype int8, but combine needs": lambda: jax_ep.combine(ROWS.astype(np.int8), plan()),
     "rows is a tuple; pass an array": lambda: jax_ep.combine((ROWS, ROWS), plan()),
     "zero_tail is None; pass True or False": lambda: both(zero_tail=None),
+    "wire is <class 'numpy.float32'>; pass jax_ep.Fp8": lambda: both(wire=np.float32),
+    r"quantize is True; pass jax_ep.Fp8\(\) or None": lambda: both(quantize=True),
+    "block is 128.0; pass a Python integer": lambda: Fp8(128.0),
+    "expert_capacity is 2.0; pass a Python integer": lambda: batched(2.0),
+    "addend has dtype float16 but rows has float32": lambda: jax_ep.combine(
+        ROWS, plan(), addend=X.astype(np.float16)
+    ),
+    "addend is a float; pass an array": lambda: jax_ep.combine(ROWS, plan(), addend=1.0),
     "wire is 'wide'; pass a dtype": lambda: jax_ep.combine(ROWS, plan(), wire="wide"),
 }
 

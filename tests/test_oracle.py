@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jax_ep import Fp8
 from tests import oracle
 
 
@@ -13,6 +14,23 @@ def test_rows_are_grouped_by_expert_and_ordered_by_rank_token_and_choice():
     assert plan.row.tolist() == [[[2, 0], [2, 3]], [[4, -1], [-1, 0]]]
     assert plan.fields["row_expert"][0].tolist() == [0, 0, 1, 1, 1, 1, 2, 2, 2, 2]
     assert plan.fields["num_invalid"].tolist() == [[0], [1]]
+
+
+def test_the_batched_layout_gives_each_expert_a_slab():
+    plan = oracle.plan(np.array([[[1, 1, 1, 1, 1, 0]]]), 2, align=2, expert_capacity=4)
+    assert plan.row.tolist() == [[[4, 5, 6, 7, -1, 0]]]
+    assert plan.is_tail.tolist() == [[[False, False, True, True], [False] * 4]]
+    assert plan.fields["rows_needed"].tolist() == [[12]]
+
+
+def test_fp8_scales_are_rounded_up_and_packed_and_values_tie_to_even():
+    x = np.zeros((1, 34), np.float32)
+    x[0, :3], x[0, 32:] = [449, 34, 38], [-448, 2.0**-10]
+    fp8 = Fp8(32, "ue8m0", "packed")
+    values, scales = oracle.quantize(x, fp8)
+    assert scales.tolist() == [[2, 1]]
+    assert values[0, [0, 1, 2, 32, 33]].tolist() == [224, 16, 20, -448, 0]
+    assert oracle.lay_out(scales, fp8).tolist() == [[0x7F7F7F80]]
 
 
 def test_overflow_cuts_to_a_level_and_gives_the_rest_to_the_lowest_experts():

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jax_ep
-from tests.job import AXIS, Job, dense_round_trip, from_all, round_trip, round_trip_inputs
+from tests.job import AXIS, Job, dense_round_trip, from_all, round_trip, round_trip_inputs, send
 
 
 @pytest.fixture
@@ -78,22 +78,24 @@ def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):
         jax_ep.check()
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_two_devices_in_each_others_places_fail_every_rank(native_backend, several_ranks, fused):
+@pytest.mark.parametrize("first", ["plan", "pytree", "quantize"])
+def test_two_devices_in_each_others_places_fail_every_rank(native_backend, several_ranks, first):
     job = Job(native_backend)
     order = [1, 0, *range(2, job.size)]
     job.mesh = Mesh(job.mesh.devices[order], (AXIS,))
     job.local = [order[place] for place in job.local]
 
-    def send(x, ids, _):
-        if fused:
-            return jax_ep.plan_and_dispatch(x, ids, num_experts=8, axis_name=AXIS)
-        plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
-        return jax_ep.dispatch(x, plan), plan
+    def calls(x, ids, weights):
+        plain = [x.astype(jnp.float8_e4m3fnuz), ids, x.astype(jnp.float8_e5m2)]
+        leaves = [x, plain] if first == "quantize" else [plain, x]
+        rows, plan = send(leaves, ids, {"num_experts": 8}, first != "plan", quantize=jax_ep.Fp8())
+        wired = jax_ep.dispatch(x, plan, wire=jax_ep.Fp8())
+        y = jax_ep.combine(jnp.ones_like(wired), plan, weights, wire=jax_ep.Fp8(), addend=x)
+        return (rows, wired, y), plan
 
-    x, *routing = round_trip_inputs(job)
-    rows, plan = run_unchecked(job, send, x.astype(jnp.float8_e4m3fnuz), *routing)
-    assert np.isnan(rows.astype(np.float32)).all()
+    results, plan = run_unchecked(job, calls, *round_trip_inputs(job))
+    for result in jax.tree.leaves(results):
+        assert (result == -1 if result.dtype == np.int32 else np.isnan(np.float32(result))).all()
     assert (plan.num_dropped == -1).all()
     with pytest.raises(jax_ep.Error, match="give both the same mesh"):
         jax_ep.check()

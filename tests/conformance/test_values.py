@@ -28,8 +28,7 @@ def test_dispatch_keeps_every_bit_of_any_dtype_and_shape(backend):
     ids = job.ids(21, 4, 16)
 
     def random_bits(dtype, *shape):
-        size = job.size * 21 * int(np.prod(shape)) * np.dtype(dtype).itemsize
-        return np.frombuffer(job.rng.bytes(size), dtype).reshape(job.size, 21, *shape)
+        return job.random_bits(dtype, 21, *shape)
 
     x = {
         "bfloat16": random_bits(jnp.bfloat16, 8, 32),
@@ -145,8 +144,7 @@ def test_an_unwritten_tail_leaves_the_groups_and_their_padding_right(backend):
     x, ids = job.normal(30, 24), job.ids(30, 2, 16)
     rows = job.run(lambda x, i: jax_ep.dispatch(x, plan_of(i, align=8), zero_tail=False), x, ids)
     plan = oracle.plan(ids, 16, align=8)
-    is_tail = plan.fields["row_expert"] == plan.fields["counts"].shape[1]
-    rows[is_tail[job.local]] = 0
+    rows[plan.is_tail[job.local]] = 0
     job.assert_equal(rows, oracle.dispatch(x, plan))
 
 
