@@ -61,12 +61,16 @@ class Network {
 std::unique_ptr<Network> open_network(const Allocation& own, const Topology& topology, int queues,
                                       const std::function<std::byte*(int)>& map);
 
-// The operations. On `cuda` they queue kernels on `stream`; on `host` they run to the end.
+// What operations.h is made of. On `cuda` they queue kernels on `stream`; on `host` they run to the
+// end.
 using Stream = void*;
-void plan(const Group& group, const PlanCall& call, Stream stream);
-void dispatch(const Group& group, const DispatchCall& call, Stream stream);
+void small_plan(const Group& group, const PlanCall& call, Stream stream);
+// Phase 1 of planning.h, and phases 2 and 3.
+void number_choices(const Group& group, const PlanCall& call, Stream stream);
+void finish_plan(const Group& group, const PlanCall& call, Stream stream);
+// `small` is a plan to make on the way, if it has channels.
+void dispatch(const Group& group, const DispatchCall& call, const PlanCall& small, Part part,
+              Stream stream);
 void combine(const Group& group, const CombineCall& call, Stream stream);
-void plan_and_dispatch(const Group& group, const PlanCall& plan, const DispatchCall& dispatch,
-                       Stream stream);
 
 }  // namespace jax_ep::backend

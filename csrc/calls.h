@@ -5,7 +5,7 @@
 
 #include <initializer_list>
 
-#include "csrc/layout.h"
+#include "csrc/tiling.h"
 
 namespace jax_ep {
 
@@ -34,15 +34,21 @@ inline Operation operation_of(uint64_t fingerprint) { return Operation{fingerpri
 inline int tokens_of(uint64_t fingerprint) { return (fingerprint >> 36) & 0xffffff; }
 
 // All ones is NaN in most float types, so the output of a failed call cannot pass for right.
-constexpr uint8_t kPoison = 0xff;
+constexpr uint32_t kPoison = ~0u;
+
+// The rows of a group that hold no token: its padding, and then its tail.
+struct Gap {
+  int32_t padding, tail, end;
+};
 
 // The part of a plan that moves rows. Planning writes it. It then passes through the user's
 // program, so dispatch and combine check every index that they take from it.
 struct Routing {
   int tokens, top_k, local_experts, capacity;
+  bool batched;      // Each group has C / L rows. Otherwise only the last has a tail.
   int32_t* row_of;   // [R, T, K]: this rank's row for each choice of each rank, or -1.
   int32_t* rank_of;  // [T, K]: the rank that each of this rank's choices is for, or -1.
-  int32_t* gaps;     // [L + 1, 2]: the bounds of each group's padding, and then of the tail.
+  Gap* gaps;         // [L]
 
   JAX_EP_ANYWHERE int64_t choice(int source, int token) const {
     return (int64_t{source} * tokens + token) * top_k;
@@ -54,6 +60,7 @@ struct PlanCall {
   uint64_t fingerprint;
   Routing routing;
   int experts, align;
+  int channels;             // Those that make it, if it is small, and otherwise 0.
   bool fused;               // With a dispatch, which signals for the call and finishes it.
   bool weighted;            // That dispatch is.
   const int32_t* ids;       // [T, K]
@@ -72,35 +79,61 @@ inline int64_t plan_scratch_words(int ranks, int local_experts, int tokens, int 
   return int64_t{local_experts} * ranks * count_pieces(tokens, top_k) + 2;
 }
 
+// One array of a dispatch's rows, and the tokens that it is made from.
+struct Leaf {
+  const std::byte* x;  // [T, width]
+  std::byte* rows;     // [C, row_bytes]
+  int64_t row_bytes;
+  int64_t at;  // Where it starts in a token of several leaves: between two vectors.
+  // The words that fill its gaps, and all of it if the call fails.
+  uint32_t zero, poison;
+};
+
 // rows[row of (t, k)] = weights[t, k] * x[t]
 // dots[t, k] = x[t] . probe[row of (t, k)], which is the gradient of combine's weights.
+//
+// A call with no arithmetic takes its leaves, side by side, as one token of bytes. Any other has
+// one leaf, but for one that quantizes: its second is the rows' scales.
 struct DispatchCall {
   uint64_t fingerprint;
   Routing routing;
-  Element element;  // kByte exactly if the call is neither weighted nor probed.
+  Tiling tiling;
+  Element element;  // kByte exactly if the call has no arithmetic.
   int64_t width;    // In elements.
   bool weighted, probed, zero_tail;
-  uint8_t poison;          // The byte that fills the rows if the call fails.
-  const std::byte* x;      // [T, width]
+  Fp8 fp8;        // How the tokens travel, this rank's own too.
+  bool quantize;  // The rows stay that way.
+  int leaves;
+  Leaf leaf[kMaxLeaves];
   const float* weights;    // [T, K], if weighted.
   const std::byte* probe;  // [C, width], if probed.
-  std::byte* rows;         // [C, width], if has_rows().
   float* dots;             // [T, K], if probed.
 
   JAX_EP_ANYWHERE bool has_rows() const { return weighted || !probed; }
-  JAX_EP_ANYWHERE int64_t row_bytes() const { return width * size_of(element); }
 };
 
-// y[t] = sum over k of weights[t, k] * rows[row of (t, k)]
+// With a plan that is not small, `plan_and_dispatch` sends the first tile ahead, beside the ids,
+// and the rest once the plan is made.
+enum class Part { kWhole, kAhead, kRest };
+
+// y[t] = sum over k of weights[t, k] * rows[row of (t, k)], + addend[t]
 struct CombineCall {
   uint64_t fingerprint;
   Routing routing;
-  Element element, wire;  // Partial sums travel as `wire`: `element` or kFloat32.
+  Tiling tiling;
+  Element element, wire;  // Partial sums travel as `wire`, which is `element` or kFloat32,
+  Fp8 fp8;                // or else as this.
   int64_t width;
   bool weighted;
-  const std::byte* rows;  // [C, width]
-  const float* weights;   // [T, K], if weighted.
-  std::byte* y;           // [T, width]
+  const std::byte* rows;    // [C, width]
+  const float* weights;     // [T, K], if weighted.
+  const std::byte* addend;  // [T, width], or null.
+  std::byte* y;             // [T, width]
 };
+
+// What follows from a call's sizes and its group's layout.
+int small_plan_channels(const Layout& layout, const PlanCall& call);
+Tiling tiling_of(const Layout& layout, const DispatchCall& call);
+Tiling tiling_of(const Layout& layout, const CombineCall& call);
 
 }  // namespace jax_ep

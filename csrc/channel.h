@@ -99,6 +99,7 @@ class Channel {
     fault.theirs = theirs;
   }
 
+  JAX_EP_WORKER const Group& group() const { return group_; }
   JAX_EP_WORKER Control& control() const { return *group_.control; }
   JAX_EP_WORKER Progress& progress() const { return control().progress[index_]; }
   JAX_EP_WORKER const Topology& topology() const { return control().topology; }

@@ -7,9 +7,10 @@
 // A slot is an inbox for each other node, the farthest first; then for each lane an inbox for each
 // rank of this node; then an outbox for each lane but 0.
 //
-// The Mover has `send_sums(call, step)`, which fills the inboxes that `inbox_for` gives, and
-// `add_up<Out>(call, step, owner, inboxes, target)`, which writes the total of each token `i` of
-// `owner` to `target(i)`, unless that is null. Its types `Row` and `Wire` are the call's.
+// The Mover has `send_sums(call, step)`, which fills the inboxes that `claim_inbox` gives, and
+// `add_up<kIsHome>(call, step, owner, inboxes, target)`, which writes the total of each token `i`
+// of `owner` to `target(i)`, unless that is null: with its addend and as a row of `y` if the token
+// is home, and otherwise as sums travel.
 #pragma once
 
 #include "csrc/pipeline.h"
@@ -31,12 +32,24 @@ JAX_EP_WORKER int first_inbox(const Step<Team>& step, int lane) {
   return step.channel.layout().extent.nodes - 1 + lane * step.channel.topology().node_size;
 }
 
-// Where this rank's sums for `owner` go. It has no base if this rank adds them up itself.
+// One thread tells whoever adds up token `i` of `owner` whether this rank `has_sum` for it. Returns
+// where the sum goes: null if there is none, or this rank adds it up itself.
 template <class Team>
-JAX_EP_WORKER Section inbox_for(const Step<Team>& step, int owner) {
+JAX_EP_WORKER std::byte* claim_inbox(const Step<Team>& step, int owner, int i, bool has_sum) {
   const Route route = step.channel.route(owner);
-  if (route.via == step.channel.rank()) return {nullptr};
-  return step.section(route.buffer, first_inbox(step, route.lane) + step.channel.topology().local);
+  if (route.via == step.channel.rank()) return nullptr;
+  const Section inbox =
+      step.section(route.buffer, first_inbox(step, route.lane) + step.channel.topology().local);
+  inbox.place(i) = has_sum ? i + 1 : 0;
+  if (!has_sum) return nullptr;
+  step.count_bytes(route.via);
+  return inbox.row(i + 1, step.tile);
+}
+
+// Where the tile's columns of token `i` start in an array like `y`.
+template <class Team>
+JAX_EP_WORKER int64_t token_offset(const CombineCall& call, const Step<Team>& step, int i) {
+  return (step.token(i) * call.width + step.tile.column) * size_of(call.element);
 }
 
 // The node's inboxes for `lane`, with the `nodes` inboxes that come before them.
@@ -62,8 +75,8 @@ JAX_EP_WORKER void forward_sums(const CombineCall& call, const Step<Team>& step)
     };
     const Section outbox = step.own_section(extent.nodes - 1 + extent.inboxes + lane - 1);
     step.post(owner, step.own_section(extent.nodes - 1 - distance), outbox, wanted, [&] {
-      Mover::template add_up<typename Mover::Wire>(
-          call, step, owner, inboxes, [&](int i) { return outbox.find(i, step.tile); });
+      Mover::template add_up<false>(call, step, owner, inboxes,
+                                    [&](int i) { return outbox.find(i, step.tile); });
     });
   });
 }
@@ -74,18 +87,14 @@ JAX_EP_WORKER int run_combine_steps(const Channel<Team>& channel, const Share& s
                                     const CombineCall& call) {
   const Courier courier(channel);
   // Across nodes every call opens with a spreading step, so that any two can be told apart.
-  const int first = call.weighted || channel.spans_nodes();
+  const int first = (call.weighted && channel.layout().ranks > 1) || channel.spans_nodes();
   if (first) {
     courier.post_hello();
     if (call.weighted) spread_weights(channel, share, call.routing.top_k, call.weights);
     if (!courier.relay(0, mail_if(call.weighted, kWeights)) || !channel.wait(0)) return -1;
   }
 
-  const int64_t section_bytes = channel.layout().section_bytes;
-  const Tiling tiling(share.size, call.width, size_of(call.wire), section_bytes);
-  const auto step = [&](int n) {
-    return Step<Team>{channel, share, tiling[n], first + n, section_bytes};
-  };
+  const auto step = [&](int n) { return make_step(channel, share, call.tiling, n, first + n); };
   const auto send = [&](int n) {
     if (channel.topology().node_size > 1) Mover::send_sums(call, step(n));
     channel.signal(first + n);
@@ -100,12 +109,12 @@ JAX_EP_WORKER int run_combine_steps(const Channel<Team>& channel, const Share& s
     if (!channel.wait(first + n) || !courier.collect_replies(first + n, kTile)) return false;
     const Step<Team> now = step(n);
     const Inboxes inboxes = inboxes_of(now, 0, channel.topology().nodes - 1);
-    Mover::template add_up<typename Mover::Row>(call, now, channel.rank(), inboxes, [&](int i) {
-      return call.y + (now.token(i) * call.width + now.tile.column) * size_of(call.element);
-    });
+    Mover::template add_up<true>(call, now, channel.rank(), inboxes,
+                                 [&](int i) { return call.y + token_offset(call, now, i); });
     return true;
   };
-  return pipeline(channel, tiling.size(), {}, send, relay, receive) ? first + tiling.size() : -1;
+  const int steps = call.tiling.size(share);
+  return pipeline(channel, steps, {}, send, relay, receive) ? first + steps : -1;
 }
 
 template <class Team, class Mover>

@@ -46,10 +46,11 @@ class Courier {
     if constexpr (Team::kHasNetwork) {
       uint64_t* sent = word(mailbox(to).sent, mail, step);
       // The put's barriers keep this read before the write below, and later ones after it.
-      Team::put_with_signal(channel_.control(), channel_.index(), to, target, source, bytes,
-                            word(mailbox(channel_.rank()).arrived, mail, step),
-                            channel_.stamp(step) - *sent);
+      const bool is_sent = Team::put_with_signal(
+          channel_.control(), channel_.index(), to, target, source, bytes,
+          word(mailbox(channel_.rank()).arrived, mail, step), channel_.stamp(step) - *sent);
       if (Team::thread() != 0) return;
+      if (!is_sent) channel_.fail(FaultKind::kStrayPut, to);
       *sent = channel_.stamp(step);
       channel_.progress().bytes_sent += bytes;
     }

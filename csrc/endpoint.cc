@@ -180,4 +180,12 @@ std::pair<std::vector<int64_t>, std::vector<int64_t>> Endpoint::traffic() {
   return {sent, network_ ? network_->carried() : std::vector<int64_t>{}};
 }
 
+int64_t Endpoint::bytes_shared() {
+  const std::unique_lock lock(mutex_);
+  int64_t bytes = 0;
+  const auto control = settle();
+  for (const Progress& progress : control->progress) bytes += progress.bytes_shared;
+  return bytes;
+}
+
 }  // namespace jax_ep

@@ -48,6 +48,9 @@ class Endpoint {
   // network's queues did, if it keeps count.
   std::pair<std::vector<int64_t>, std::vector<int64_t>> traffic();
 
+  // The bytes of tokens and sums that it has read from or written to its node's other ranks.
+  int64_t bytes_shared();
+
   // Makes the calls under way, and all later ones, fail without waiting. Any thread may call it.
   void stop();
 

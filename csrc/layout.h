@@ -50,9 +50,9 @@ struct Layout {
   // A section is a header and then rows. step.h says how each kind of step divides a slot.
   int64_t section_bytes, slot_bytes;
   // Bytes of one copy of an area.
-  int64_t plan_bytes, scalars_bytes;
+  int64_t plan_bytes, small_plan_bytes, scalars_bytes;
   // Offsets of the areas. The first kAlignment bytes hold the word that probes a mapping.
-  int64_t signals_at, mailboxes_at, plans_at, scalars_at, rings_at;
+  int64_t signals_at, mailboxes_at, plans_at, small_plans_at, scalars_at, rings_at;
   int64_t total_bytes;
 
   static Layout make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
@@ -75,6 +75,12 @@ struct Layout {
   // What planning.h publishes for one rank.
   JAX_EP_ANYWHERE std::byte* plan(std::byte* buffer, int parity, int lane) const {
     return buffer + plans_at + (2 * lane + parity) * plan_bytes;
+  }
+  // What small_plan.h publishes for one channel of one rank.
+  JAX_EP_ANYWHERE std::byte* small_plan(std::byte* buffer, int channel, int parity,
+                                        int lane) const {
+    const int index = (2 * channel + parity) * extent.lanes + lane;
+    return buffer + small_plans_at + index * small_plan_bytes;
   }
   // [the channel's tokens, K] floats. Channel numbers the areas.
   JAX_EP_ANYWHERE float* scalars(std::byte* buffer, int channel, int parity, int area) const {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 // Callable from anywhere.
@@ -15,6 +16,17 @@
 #endif
 
 namespace jax_ep {
+
+// A thread's widest access.
+constexpr int kVectorBytes = 16;
+
+template <class To, class From>
+JAX_EP_ANYWHERE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
 
 template <class T>
 JAX_EP_ANYWHERE constexpr T lesser(T a, T b) {

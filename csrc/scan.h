@@ -1,4 +1,4 @@
-// Sums over a range that a team shares out.
+// Loops over a range that threads share out.
 #pragma once
 
 #include "csrc/portable.h"
@@ -32,6 +32,24 @@ JAX_EP_WORKER int team_scan(int size, Term term, Use use) {
     carry += total;
   }
   return carry;
+}
+
+// `store(i, map(i, load(i)))` for i < size, as thread `thread` of `threads`. It takes kRun at a
+// time, stage by stage, so that their loads are in flight together.
+template <int kRun, class Load, class Map, class Store>
+JAX_EP_WORKER void map_in_runs(int size, int thread, int threads, Load load, Map map, Store store) {
+  for (int64_t first = thread; first < size; first += int64_t{kRun} * threads) {
+    const auto for_each = [&](auto use) {
+      for (int j = 0; j < kRun; ++j) {
+        if (first + j * threads < size) use(j, static_cast<int>(first + j * threads));
+      }
+    };
+    decltype(load(0)) loaded[kRun] = {};
+    decltype(map(0, load(0))) mapped[kRun] = {};
+    for_each([&](int j, int i) { loaded[j] = load(i); });
+    for_each([&](int j, int i) { mapped[j] = map(i, loaded[j]); });
+    for_each([&](int j, int i) { store(i, mapped[j]); });
+  }
 }
 
 }  // namespace jax_ep

@@ -4,7 +4,6 @@
 #include "csrc/calls.h"
 #include "csrc/courier.h"
 #include "csrc/scan.h"
-#include "csrc/tiling.h"
 
 namespace jax_ep {
 
@@ -37,13 +36,21 @@ struct Step {
   JAX_EP_WORKER int token(int i) const { return share.token(tile.first + i); }
   JAX_EP_WORKER int scalars(int i, int top_k) const { return (tile.first + i) * top_k; }
 
-  JAX_EP_WORKER const float* weights(int source, int i, int top_k) const {
+  template <class Call>
+  JAX_EP_WORKER const float* weights(const Call& call, int source, int i) const {
+    const int top_k = call.routing.top_k;
+    if (source == channel.rank()) return call.weights + token(i) * top_k;
     const Route route = channel.route(source);
     return channel.weights(route.buffer, route.lane) + scalars(i, top_k);
   }
   JAX_EP_WORKER float* dots(int source, int i, int top_k) const {
     const Route route = channel.route(source);
     return channel.dots(route.buffer, route.lane) + scalars(i, top_k);
+  }
+
+  // One thread says that a token or a sum passes through the buffer of `via`.
+  JAX_EP_WORKER void count_bytes(int via) const {
+    if (via != channel.rank()) Team::add(&channel.progress().bytes_shared, tile.bytes);
   }
 
   JAX_EP_WORKER Section section(std::byte* buffer, int index) const {
@@ -65,11 +72,18 @@ struct Step {
   }
 };
 
+// Step `number` of a call, which moves the share's tile `index`.
+template <class Team>
+JAX_EP_WORKER Step<Team> make_step(const Channel<Team>& channel, const Share& share,
+                                   const Tiling& tiling, int index, int number) {
+  return {channel, share, tiling.tile(share, index), number, tiling.section_bytes()};
+}
+
 // Calls `visit(index in the channel's scalars, index in a [T, K] array)` for the share's choices.
 template <class Team, class Visit>
 JAX_EP_WORKER void for_each_choice(const Share& share, int top_k, Visit visit) {
   for (int i = Team::thread(); i < share.size * top_k; i += Team::size()) {
-    visit(i, share.token(i / top_k) * top_k + i % top_k);
+    visit(i, share.choice(i, top_k));
   }
 }
 
@@ -77,6 +91,7 @@ JAX_EP_WORKER void for_each_choice(const Share& share, int top_k, Visit visit) {
 template <class Team>
 JAX_EP_WORKER void spread_weights(const Channel<Team>& channel, const Share& share, int top_k,
                                   const float* weights) {
+  if (channel.layout().ranks == 1) return;
   float* own = channel.weights(channel.own(), 0);
   for_each_choice<Team>(share, top_k, [&](int i, int choice) { own[i] = weights[choice]; });
   const Courier courier(channel);

@@ -1,12 +1,14 @@
 // How a call's tokens are dealt to the channels, and cut into tiles that fit a slot.
 #pragma once
 
+#include "csrc/fp8.h"
 #include "csrc/layout.h"
 
 namespace jax_ep {
 
 // The tokens of one channel: every `channels`-th, so that runs of like tokens spread evenly. A
-// channel with none sits the call out. Channel 0 always has some, and so sees every disagreement.
+// channel with no work sits the call out. Channel 0 always has some, and so sees every
+// disagreement.
 struct Share {
   int channel, channels, size;
 
@@ -16,6 +18,10 @@ struct Share {
         size((tokens - channel + channels - 1) / channels) {}
 
   JAX_EP_ANYWHERE int token(int index) const { return index * channels + channel; }
+  // Where the share's `i`-th choice is in a [T, K] array.
+  JAX_EP_ANYWHERE int choice(int i, int top_k) const {
+    return token(i / top_k) * top_k + i % top_k;
+  }
 };
 
 // What one step moves: some columns of some tokens of a share, for every rank.
@@ -23,37 +29,55 @@ struct Tile {
   int first, tokens;
   int64_t column;  // In elements, like `width`.
   int width;
-  int bytes;  // Of one token.
+  int bytes;  // Of one token in a section: whole vectors.
 };
 
+// The same for every channel, so it is worked out before the launch.
 class Tiling {
  public:
-  // A tile fits a section of `section_bytes`, so a row wider than that is cut into several tiles. A
-  // rank that is alone has sections of no bytes, and nothing to fit.
-  JAX_EP_ANYWHERE Tiling(int share, int64_t width, int element_bytes, int64_t section_bytes)
-      : share_(share), element_bytes_(element_bytes), width_(width) {
-    const int64_t room = section_bytes == 0 ? kMostBytes : section_bytes - kHeaderBytes;
-    const int64_t fits = lesser(room, kMostBytes) / element_bytes;
-    columns_ = static_cast<int>(lesser(width, fits));
-    tokens_ = lesser(static_cast<int>(fits) / columns_, kTileTokens);
-    passes_ = static_cast<int>(ceil_div<int64_t>(width, columns_));
+  Tiling() = default;
+
+  // A tile fits a section of `section_bytes`, so a row wider than that is cut into several tiles.
+  // With 0 the call uses no section, and has nothing to fit.
+  Tiling(int64_t width, int element_bytes, Fp8 fp8, int64_t section_bytes)
+      : section_bytes_(section_bytes) {
+    const auto bytes = [&](int columns) {
+      const int bare =
+          fp8.block ? Fp8::scales_at(columns) + fp8.scales_bytes(columns) : columns * element_bytes;
+      return round_up(bare, kVectorBytes);
+    };
+    const int room = section_bytes ? lesser(section_bytes - kHeaderBytes, kMostBytes) : kMostBytes;
+    // A cut falls between two vectors, and between two blocks.
+    const int unit = fp8.block ? Fp8::kMostBlock : kVectorBytes;
+    const bool fits = width <= room && bytes(width) <= room;
+    columns_ = fits ? width : room / bytes(unit) * unit;
+    passes_ = ceil_div<int64_t>(width, columns_);
+    last_columns_ = width - int64_t{passes_ - 1} * columns_;
+    bytes_ = bytes(columns_);
+    last_bytes_ = bytes(last_columns_);
+    tokens_ = lesser(room / bytes_, kTileTokens);
   }
 
-  JAX_EP_ANYWHERE int size() const { return ceil_div(share_, tokens_) * passes_; }
+  JAX_EP_ANYWHERE int64_t section_bytes() const { return section_bytes_; }
 
-  JAX_EP_ANYWHERE Tile operator[](int index) const {
-    const int first = index / passes_ * tokens_;
-    const int64_t column = int64_t{index % passes_} * columns_;
-    const int width = static_cast<int>(lesser<int64_t>(columns_, width_ - column));
-    return {first, lesser(tokens_, share_ - first), column, width, width * element_bytes_};
+  // An empty share has tiles of no tokens.
+  JAX_EP_ANYWHERE int size(const Share& share) const {
+    return share.size <= tokens_ ? passes_ : ceil_div(share.size, tokens_) * passes_;
+  }
+
+  JAX_EP_ANYWHERE Tile tile(const Share& share, int index) const {
+    const int run = passes_ == 1 ? index : index / passes_, pass = index - run * passes_;
+    const bool is_last = pass == passes_ - 1;
+    return {run * tokens_, lesser(tokens_, share.size - run * tokens_), int64_t{pass} * columns_,
+            is_last ? last_columns_ : columns_, is_last ? last_bytes_ : bytes_};
   }
 
  private:
   // Keeps every index within a tile in 32 bits.
   static constexpr int64_t kMostBytes = 1 << 28;
 
-  int share_, element_bytes_, tokens_, columns_, passes_;
-  int64_t width_;
+  int64_t section_bytes_;
+  int tokens_, passes_, columns_, last_columns_, bytes_, last_bytes_;
 };
 
 }  // namespace jax_ep

@@ -47,22 +47,63 @@ Element float_element(DataType type) {
 
 // `next()` gives the arrays in turn.
 template <class Next>
-Routing make_routing(Next next, int64_t capacity, const Layout& layout) {
+Routing make_routing(Next next, const Frame& frame, const Layout& layout) {
+  const int64_t capacity = frame.attribute("capacity");
+  const bool batched = frame.attribute("batched");
   const AnyBuffer row_of = next(), rank_of = next(), gaps = next();
   const int64_t tokens = dimension(row_of, 1, "row table"),
                 top_k = dimension(row_of, 2, "row table");
-  const int64_t groups = dimension(gaps, 0, "gaps") - 1;
+  const int64_t groups = dimension(gaps, 0, "gaps");
   require(tokens >= 1 && tokens <= layout.max_tokens, "token count");
   require(top_k >= 1 && top_k <= layout.max_top_k, "top_k");
   require(groups >= 1 && groups <= kMaxExperts, "expert count");
   require(capacity >= 0 && capacity <= std::numeric_limits<int32_t>::max(), "capacity");
+  require(!batched || capacity % groups == 0, "capacity");
   return {static_cast<int>(tokens),
           static_cast<int>(top_k),
           static_cast<int>(groups),
           static_cast<int>(capacity),
+          batched,
           ints(row_of, {layout.ranks, tokens, top_k}, "row table"),
           ints(rank_of, {tokens, top_k}, "rank table"),
-          ints(gaps, {groups + 1, 2}, "gaps")};
+          reinterpret_cast<Gap*>(ints(gaps, {groups, 3}, "gaps"))};
+}
+
+Fp8 decode_fp8(const Frame& frame) {
+  const int64_t block = frame.attribute("fp8_block");
+  require(block == 0 || (block >= 32 && Fp8::kMostBlock % block == 0), "FP8 block");
+  return {static_cast<int>(block), frame.attribute("fp8_pow2") != 0};
+}
+
+uint32_t poison_for(DataType type) {
+  const bool is_fnuz = type == DataType::F8E4M3FNUZ || type == DataType::F8E5M2FNUZ ||
+                       type == DataType::F8E4M3B11FNUZ;
+  return is_fnuz ? 0x80808080 : kPoison;
+}
+
+// Takes the next result as the rows of a new leaf.
+Leaf& add_rows(DispatchCall& call, Frame& frame, DataType type, int64_t width) {
+  Leaf& leaf = call.leaf[call.leaves++];
+  leaf.row_bytes = width * xla::ffi::ByteWidth(type);
+  leaf.poison = poison_for(type);
+  if (call.has_rows()) {
+    leaf.rows = data<std::byte>(frame.result(), type, {call.routing.capacity, width}, "rows");
+  }
+  return leaf;
+}
+
+// Takes the next operand as tokens, with their rows. Returns it.
+AnyBuffer add_tokens(DispatchCall& call, Frame& frame) {
+  const AnyBuffer x = frame.operand();
+  const DataType type = x.element_type();
+  const int64_t width = dimension(x, 1, "x");
+  require(width > 0, "x");
+  Leaf& leaf = add_rows(call, frame, call.quantize ? DataType::F8E4M3FN : type, width);
+  leaf.x = data<std::byte>(x, type, {call.routing.tokens, width}, "x");
+  call.fingerprint =
+      make_fingerprint(Operation::kDispatch, call.routing.tokens,
+                       {static_cast<int64_t>(call.fingerprint), width, static_cast<int64_t>(type)});
+  return x;
 }
 
 }  // namespace
@@ -87,7 +128,7 @@ int64_t Frame::attribute(const char* name) const {
 
 PlanCall decode_plan(Frame& frame, const Layout& layout) {
   PlanCall call{};
-  call.routing = make_routing([&] { return frame.result(); }, frame.attribute("capacity"), layout);
+  call.routing = make_routing([&] { return frame.result(); }, frame, layout);
   const Routing& routing = call.routing;
   const int groups = routing.local_experts;
 
@@ -97,6 +138,7 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   require(align >= 1 && align <= std::numeric_limits<int32_t>::max(), "align");
   const int64_t pieces = count_pieces(routing.tokens, routing.top_k);
   require((experts + layout.ranks) * pieces <= kMaxCounts, "number of experts and choices");
+  require(!routing.batched || routing.capacity / groups % align == 0, "align");
   call.experts = static_cast<int>(experts);
   call.align = static_cast<int>(align);
 
@@ -110,52 +152,64 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   call.num_invalid = ints(frame.result(), {1}, "num_invalid");
   const int64_t words = plan_scratch_words(layout.ranks, groups, routing.tokens, routing.top_k);
   call.scratch = ints(frame.result(), {words}, "scratch");
-  call.fingerprint = make_fingerprint(Operation::kPlan, routing.tokens,
-                                      {routing.top_k, routing.capacity, experts, align});
+  call.fingerprint =
+      make_fingerprint(Operation::kPlan, routing.tokens,
+                       {routing.top_k, routing.capacity, experts, align, routing.batched});
+  call.channels = small_plan_channels(layout, call);
   return call;
 }
 
 Routing decode_routing(Frame& frame, const Layout& layout) {
-  return make_routing([&] { return frame.operand(); }, frame.attribute("capacity"), layout);
+  return make_routing([&] { return frame.operand(); }, frame, layout);
 }
 
-DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {
+DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout& layout) {
   DispatchCall call{};
   call.routing = routing;
   call.weighted = frame.attribute("weighted");
   call.probed = frame.attribute("probed");
   call.zero_tail = frame.attribute("zero_tail");
-
-  const AnyBuffer x = frame.operand();
-  const DataType type = x.element_type();
-  const int64_t width = dimension(x, 1, "x");
-  const bool plain = !call.weighted && !call.probed;
-  call.element = plain ? Element::kByte : float_element(type);
-  call.width = plain ? width * xla::ffi::ByteWidth(type) : width;
-  require(call.width > 0, "x");
-
-  const bool is_fnuz = type == DataType::F8E4M3FNUZ || type == DataType::F8E5M2FNUZ ||
-                       type == DataType::F8E4M3B11FNUZ;
-  call.poison = is_fnuz ? 0x80 : kPoison;
-
-  const auto rows = [&](const AnyBuffer& buffer, const char* name) {
-    return data<std::byte>(buffer, type, {routing.capacity, width}, name);
-  };
-  call.x = data<std::byte>(x, type, {routing.tokens, width}, "x");
-  if (call.weighted) call.weights = scalars(frame.operand(), routing, "weights");
-  if (call.probed) call.probe = rows(frame.operand(), "probe");
-  if (call.has_rows()) call.rows = rows(frame.result(), "rows");
-  if (call.probed) call.dots = scalars(frame.result(), routing, "dots");
+  call.fp8 = decode_fp8(frame);
+  call.quantize = frame.attribute("quantize");
+  require(!call.quantize || (call.fp8.block && !call.weighted), "quantize");
+  require(!call.probed || !call.fp8.block, "probe");
   call.fingerprint = make_fingerprint(Operation::kDispatch, routing.tokens,
-                                      {routing.top_k, routing.capacity, width,
-                                       static_cast<int64_t>(type), call.weighted, call.probed});
+                                      {routing.top_k, routing.capacity, call.weighted, call.probed,
+                                       call.fp8.block, call.fp8.pow2, call.quantize});
+
+  const int64_t leaves = frame.attribute("leaves");
+  const bool has_arithmetic = call.weighted || call.probed || call.fp8.block;
+  require(leaves >= 1 && leaves <= (has_arithmetic ? 1 : kMaxLeaves), "leaf count");
+  if (has_arithmetic) {
+    const AnyBuffer x = add_tokens(call, frame);
+    call.element = float_element(x.element_type());
+    call.width = x.dimensions()[1];
+    if (call.weighted) call.weights = scalars(frame.operand(), routing, "weights");
+    if (call.probed) {
+      call.probe = data<std::byte>(frame.operand(), x.element_type(),
+                                   {routing.capacity, call.width}, "probe");
+      call.dots = scalars(frame.result(), routing, "dots");
+    }
+    if (call.quantize) {
+      const int64_t blocks = ceil_div<int64_t>(call.width, call.fp8.block);
+      add_rows(call, frame, DataType::F32, blocks).zero = bit_cast<uint32_t>(call.fp8.scale(0));
+    }
+  } else {
+    for (int j = 0; j < leaves; ++j) {
+      add_tokens(call, frame);
+      call.leaf[j].at = round_up<int64_t>(call.width, kVectorBytes);
+      call.width = call.leaf[j].at + call.leaf[j].row_bytes;
+    }
+  }
+  call.tiling = tiling_of(layout, call);
   return call;
 }
 
-CombineCall decode_combine(Frame& frame, const Routing& routing) {
+CombineCall decode_combine(Frame& frame, const Routing& routing, const Layout& layout) {
   CombineCall call{};
   call.routing = routing;
   call.weighted = frame.attribute("weighted");
+  call.fp8 = decode_fp8(frame);
 
   const AnyBuffer rows = frame.operand();
   const DataType type = rows.element_type();
@@ -165,11 +219,15 @@ CombineCall decode_combine(Frame& frame, const Routing& routing) {
   require(call.width > 0, "rows");
   call.rows = data<std::byte>(rows, type, {routing.capacity, call.width}, "rows");
   if (call.weighted) call.weights = scalars(frame.operand(), routing, "weights");
+  if (frame.attribute("has_addend")) {
+    call.addend = data<std::byte>(frame.operand(), type, {routing.tokens, call.width}, "addend");
+  }
   call.y = data<std::byte>(frame.result(), type, {routing.tokens, call.width}, "y");
-  call.fingerprint =
-      make_fingerprint(Operation::kCombine, routing.tokens,
-                       {routing.top_k, routing.capacity, call.width, static_cast<int64_t>(type),
-                        static_cast<int64_t>(call.wire), call.weighted});
+  call.fingerprint = make_fingerprint(
+      Operation::kCombine, routing.tokens,
+      {routing.top_k, routing.capacity, call.width, static_cast<int64_t>(type),
+       static_cast<int64_t>(call.wire), call.weighted, call.fp8.block, call.fp8.pow2});
+  call.tiling = tiling_of(layout, call);
   return call;
 }
 

@@ -28,7 +28,7 @@ class Frame {
 
 PlanCall decode_plan(Frame& frame, const Layout& layout);
 Routing decode_routing(Frame& frame, const Layout& layout);
-DispatchCall decode_dispatch(Frame& frame, const Routing& routing);
-CombineCall decode_combine(Frame& frame, const Routing& routing);
+DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout& layout);
+CombineCall decode_combine(Frame& frame, const Routing& routing, const Layout& layout);
 
 }  // namespace jax_ep::xla_ffi

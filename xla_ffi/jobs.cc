@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "csrc/fault_text.h"
+#include "csrc/operations.h"
 
 namespace jax_ep::xla_ffi {
 namespace {
@@ -15,26 +16,20 @@ Error error(ErrorCode code, const std::string& text) { return Error(code, "jax_e
 
 Launch decode(Target target, Frame& frame, const Layout& layout) {
   if (target == Target::kDispatch) {
-    const DispatchCall call = decode_dispatch(frame, decode_routing(frame, layout));
-    return [=](const Group& group, auto stream) { backend::dispatch(group, call, stream); };
+    const DispatchCall call = decode_dispatch(frame, decode_routing(frame, layout), layout);
+    return [=](const Group& group, auto stream) { dispatch(group, call, stream); };
   }
   if (target == Target::kCombine) {
-    const CombineCall call = decode_combine(frame, decode_routing(frame, layout));
+    const CombineCall call = decode_combine(frame, decode_routing(frame, layout), layout);
     return [=](const Group& group, auto stream) { backend::combine(group, call, stream); };
   }
-  PlanCall plan = decode_plan(frame, layout);
+  const PlanCall planning = decode_plan(frame, layout);
   if (target == Target::kPlan) {
-    return [=](const Group& group, auto stream) { backend::plan(group, plan, stream); };
+    return [=](const Group& group, auto stream) { plan(group, planning, stream); };
   }
-  DispatchCall dispatch = decode_dispatch(frame, plan.routing);
-  plan.fused = true;
-  plan.weighted = dispatch.weighted;
-  plan.fingerprint = dispatch.fingerprint = make_fingerprint(
-      Operation::kPlanAndDispatch, plan.routing.tokens,
-      {static_cast<int64_t>(plan.fingerprint), static_cast<int64_t>(dispatch.fingerprint)});
-  return [=](const Group& group, auto stream) {
-    backend::plan_and_dispatch(group, plan, dispatch, stream);
-  };
+  const DispatchCall moving = decode_dispatch(frame, planning.routing, layout);
+  return
+      [=](const Group& group, auto stream) { plan_and_dispatch(group, planning, moving, stream); };
 }
 
 Error run(Endpoint& endpoint, const Launch& launch, backend::Stream stream) {

@@ -44,6 +44,7 @@ void bind(nb::module_& module) {
   module.attr("MAX_TOKENS") = kMaxTokens;
   module.attr("MAX_COUNTS") = kMaxCounts;
   module.attr("PIECE") = kPiece;
+  module.attr("MAX_LEAVES") = kMaxLeaves;
   module.attr("MAX_CHANNELS") = kMaxChannels;
 
   module.def("handlers", [] {
@@ -80,6 +81,7 @@ void bind(nb::module_& module) {
       .def("disconnect", &Endpoint::disconnect, without_gil)
       .def("release", &Endpoint::release, without_gil)
       .def("traffic", &Endpoint::traffic, without_gil)
+      .def("bytes_shared", &Endpoint::bytes_shared, without_gil)
       .def("uses", &Endpoint::uses)
       .def("stop", &Endpoint::stop, without_gil)
       .def("fault", &Endpoint::fault, without_gil);

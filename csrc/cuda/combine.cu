@@ -1,132 +1,174 @@
 // Combine on the GPU. A warp sums a segment of a token's rows in registers.
 #include "csrc/combining.h"
+#include "csrc/cuda/formats.cuh"
 #include "csrc/cuda/launch.h"
-#include "csrc/cuda/segment.cuh"
 #include "csrc/cuda/visits.cuh"
+
+#ifndef SUM_DEPTH
+#define SUM_DEPTH 4
+#define SUM_BYTES 192
+#endif
 
 namespace jax_ep::gpu {
 namespace {
 
+// A lane's registers hold the sums of so many vectors, and beside them so many bytes of terms that
+// are on their way.
+constexpr int kSumDepth = SUM_DEPTH, kTermBytes = SUM_BYTES;
+
 // A float32 sum of one segment of several rows.
-template <int N>
+template <class Segment>
 struct Sum {
-  Segment<N> segment;
-  float values[kDepth][N] = {};
+  static constexpr int N = Segment::N;
+
+  Segment segment;
+  float values[Segment::kDepth][N] = {};
 
   __device__ Sum(int part, int width) : segment(part, width) {}
 
-  template <Memory kMemory, class T>
-  __device__ __forceinline__ void add(const T* row, float weight) {
-    Vector<T, N> vectors[kDepth];
-    segment.template load<kMemory>(vectors, row);
+  // Adds `weight(j)` times the j-th row that `next()` gives, for j below `count`. It loads several
+  // rows before it adds any.
+  template <class Format, class Next, class Weight>
+  __device__ __forceinline__ void add(Format format, int count, Next next, Weight weight) {
+    using Term = Strip<Format, Segment>;
+    constexpr int kFit = greater<int>(1, lesser<int>(4, kTermBytes / sizeof(Term)));
+    constexpr int kTerms = Segment::kRagged || N == 1 ? 1 : kFit;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kTerms) {
+      Term terms[kTerms];
+#pragma unroll
+      for (int j = 0; j < kTerms; ++j) {
+        if (first + j < count) terms[j].load(format, segment, next());
+      }
+#pragma unroll
+      for (int j = 0; j < kTerms; ++j) {
+        if (first + j < count) add(terms[j], weight(first + j));
+      }
+    }
+  }
+
+  template <class Term>
+  __device__ __forceinline__ void add(const Term& term, float weight) {
     segment.for_each([&](int d, int) {
-      float terms[N];
-      vectors[d].widen(terms);
-      for (int n = 0; n < N; ++n) values[d][n] += weight * terms[n];
+      float wide[N];
+      term.bits[d].widen(wide);
+      for (int n = 0; n < N; ++n) values[d][n] += weight * wide[n];
     });
   }
 
-  template <Memory kMemory, class T>
-  __device__ __forceinline__ void store(T* row) const {
-    segment.for_each([&](int d, int column) {
-      Vector<T, N> vector;
-      vector.narrow(values[d]);
-      vector.template store<kMemory>(row + column);
-    });
+  template <class Format>
+  __device__ __forceinline__ void store(Format format, std::byte* row) const {
+    segment.for_each([&](int d, int column) { format.store(segment, row, column, values[d]); });
   }
 };
 
-template <class T, class W, int N>
+// Rows are of T. Sums travel in the format Wire, N values an access.
+template <class T, class Wire, int N>
 struct Mover {
-  using Row = T;
-  using Wire = W;
+  using Row = Floats<T, Memory::kArray>;
 
+  // Calls `work(visit, sum)` for each segment of each visit, with the sum of its rows here.
+  template <class Admit, class Work>
+  __device__ __forceinline__ static void for_each_sum(const CombineCall& call,
+                                                      const Step<Team>& step, Sources sources,
+                                                      Admit admit, Work work) {
+    const bool is_whole =
+        access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
+    with_segment<N, kSumDepth, std::is_same_v<Wire, Scaled>>(is_whole, [&](auto tag) {
+      using Segment = typename decltype(tag)::Type;
+      const int parts = Segment::count(step.tile.width);
+      for_each_visit(call, step, sources, parts, admit, [&](const Visit& visit, int part) {
+        Sum<Segment> sum(part, step.tile.width);
+        work(visit, sum);
+      });
+    });
+  }
+
+  template <class Sum>
   __device__ __forceinline__ static void add_rows(const CombineCall& call, const Step<Team>& step,
-                                                  const Visit& visit, Sum<N>& sum) {
-    const VisitList& list = visit_list();
-    const T* rows = reinterpret_cast<const T*>(call.rows) + step.tile.column;
-#pragma unroll 1
-    for (int entry = visit.entry; entry < visit.entry + visit.rows; ++entry) {
-      sum.template add<Memory::kArray>(rows + list.row[entry] * call.width, list.weight[entry]);
-    }
+                                                  const Visit& visit, Sum& sum) {
+    const int32_t* rows = visit_list().row + visit.entry;
+    const float* weights = visit_list().weight + visit.entry;
+    sum.add(
+        Row(), visit.rows,
+        [&] { return call.rows + (*rows++ * call.width + step.tile.column) * sizeof(T); },
+        [&](int j) { return weights[j]; });
   }
 
   __device__ __forceinline__ static void send_sums(const CombineCall& call,
                                                    const Step<Team>& step) {
     const auto admit = [&](Visit& visit) {
-      const Section inbox = inbox_for(step, visit.source);
-      if (!inbox.base) return false;
-      inbox.place(visit.i) = visit.rows > 0 ? visit.i + 1 : 0;
-      visit.peer = inbox.row(visit.i + 1, step.tile);
-      return visit.rows > 0;
-    };
-    const auto send = [&](const Visit& visit, int part) {
-      Sum<N> sum(part, step.tile.width);
-      add_rows(call, step, visit, sum);
-      sum.template store<Memory::kRing>(reinterpret_cast<Wire*>(visit.peer));
+      visit.peer = claim_inbox(step, visit.source, visit.i, visit.rows > 0);
+      return visit.peer != nullptr;
     };
     const Sources others{step.channel.rank() + 1, step.channel.layout().ranks - 1};
-    for_each_visit(call, step, others, Segment<N>::count(step.tile.width), admit, send);
+    for_each_sum(call, step, others, admit, [&](const Visit& visit, auto& sum) {
+      add_rows(call, step, visit, sum);
+      sum.store(Wire(call.fp8), visit.peer);
+    });
   }
 
-  // Adds the sums that other ranks sent for the tile's token `i`. Lanes look in 32 inboxes at once.
-  __device__ __forceinline__ static void add_sent(const Inboxes& inboxes, const Tile& tile, int i,
-                                                  Sum<N>& sum) {
-    for (int first = 0; first < inboxes.count; first += kWarp) {
-      const int j = first + lane();
-      const std::byte* row =
-          j < inboxes.count && j != inboxes.own ? inboxes[j].find(i, tile) : nullptr;
-      for (unsigned left = __ballot_sync(kAllLanes, row != nullptr); left != 0; left &= left - 1) {
-        const uintptr_t next =
-            __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(row), __ffs(left) - 1);
-        sum.template add<Memory::kRing>(reinterpret_cast<const Wire*>(next), 1.0f);
-      }
+  // The place of the tile's token `i` in the inbox `first + lane()`, or 0.
+  __device__ __forceinline__ static int look(const Inboxes& inboxes, int first, int i) {
+    const int j = first + lane();
+    return j < inboxes.count && j != inboxes.own ? inboxes[j].place(i) : 0;
+  }
+
+  // Adds the sums that other ranks sent. `place` is what the first `look` found.
+  template <class Sum>
+  __device__ __forceinline__ static void add_sent(const CombineCall& call, const Inboxes& inboxes,
+                                                  const Tile& tile, int i, int place, Sum& sum) {
+    for (int first = 0; first < inboxes.count; place = look(inboxes, first += kWarp, i)) {
+      unsigned left = __ballot_sync(kAllLanes, place > 0 && place <= tile.tokens);
+      const auto next = [&] {
+        const int j = __ffs(left) - 1;
+        left &= left - 1;
+        return inboxes[first + j].row(__shfl_sync(kAllLanes, place, j), tile);
+      };
+      sum.add(Wire(call.fp8), __popc(left), next, [](int) { return 1.0f; });
     }
   }
 
-  template <class Out, class Target>
+  template <bool kIsHome, class Target>
   __device__ __forceinline__ static void add_up(const CombineCall& call, const Step<Team>& step,
                                                 int owner, const Inboxes& inboxes, Target target) {
     const auto admit = [&](Visit& visit) {
       visit.peer = target(visit.i);
       return visit.peer != nullptr;
     };
-    const auto add = [&](const Visit& visit, int part) {
-      Sum<N> sum(part, step.tile.width);
+    for_each_sum(call, step, {owner, 1}, admit, [&](const Visit& visit, auto& sum) {
+      const int place = look(inboxes, 0, visit.i);
       add_rows(call, step, visit, sum);
-      add_sent(inboxes, step.tile, visit.i, sum);
-      Out* total = reinterpret_cast<Out*>(visit.peer);
-      owner == step.channel.rank() ? sum.template store<Memory::kArray>(total)
-                                   : sum.template store<Memory::kRing>(total);
-    };
-    for_each_visit(call, step, Sources{owner, 1}, Segment<N>::count(step.tile.width), admit, add);
+      add_sent(call, inboxes, step.tile, visit.i, place, sum);
+      if constexpr (kIsHome) {
+        if (call.addend) {
+          Strip<Row, decltype(sum.segment)> addend;
+          addend.load({}, sum.segment, call.addend + token_offset(call, step, visit.i));
+          sum.add(addend, 1.0f);
+        }
+        sum.store(Row(), visit.peer);
+      } else {
+        sum.store(Wire(call.fp8), visit.peer);
+      }
+    });
   }
 };
 
-template <class Mover>
+template <class T, class Wire, int N>
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_combine(const __grid_constant__ Group group, const __grid_constant__ CombineCall call) {
-  run_combine<Team, Mover>(group, blockIdx.x, call);
+  run_combine<Team, Mover<T, Wire, N>>(group, blockIdx.x, call);
 }
 
 using Kernel = void (*)(Group, CombineCall);
 
-// A vector is 16 bytes of the wire's type, or a single element.
-template <class T, class Wire>
-Kernel wire_kernel(bool wide) {
-  return wide ? jax_ep_combine<Mover<T, Wire, 16 / sizeof(Wire)>>
-              : jax_ep_combine<Mover<T, Wire, 1>>;
-}
-
-template <class T>
-Kernel float_kernel(bool float_wire, bool wide) {
-  return float_wire ? wire_kernel<T, float>(wide) : wire_kernel<T, T>(wide);
-}
-
-Kernel choose_kernel(Element element, bool float_wire, bool wide) {
-  if (element == Element::kBfloat16) return float_kernel<__nv_bfloat16>(float_wire, wide);
-  if (element == Element::kFloat16) return float_kernel<__half>(float_wire, wide);
-  return wire_kernel<float, float>(wide);
+Kernel choose_kernel(Element element, bool float_wire, bool fp8) {
+  return with_float(element, [&](auto tag) -> Kernel {
+    using T = typename decltype(tag)::Type;
+    if (fp8) return jax_ep_combine<T, Scaled, Scaled::N>;
+    if (float_wire) return jax_ep_combine<T, Floats<float, Memory::kRing>, kVectorBytes / 4>;
+    return jax_ep_combine<T, Floats<T, Memory::kRing>, kVectorBytes / sizeof(T)>;
+  });
 }
 
 }  // namespace
@@ -134,7 +176,7 @@ Kernel choose_kernel(Element element, bool float_wire, bool wide) {
 void preload_combine() {
   for (Element element : {Element::kBfloat16, Element::kFloat16, Element::kFloat32}) {
     for (bool float_wire : {false, true}) {
-      for (bool wide : {false, true}) preload(choose_kernel(element, float_wire, wide));
+      for (bool fp8 : {false, true}) preload(choose_kernel(element, float_wire, fp8));
     }
   }
 }
@@ -142,8 +184,7 @@ void preload_combine() {
 }  // namespace jax_ep::gpu
 
 void jax_ep::backend::combine(const Group& group, const CombineCall& call, Stream stream) {
-  const bool wide =
-      gpu::access_bytes(call.width * size_of(call.element), {call.rows, call.y}) == 16;
-  gpu::launch(gpu::choose_kernel(call.element, call.wire == Element::kFloat32, wide),
-              group.layout.channels, gpu::kThreads, stream, group, call);
+  gpu::launch(gpu::choose_kernel(call.element, call.wire == Element::kFloat32, call.fp8.block),
+              lesser(group.layout.channels, call.routing.tokens), gpu::kThreads, stream, group,
+              call);
 }

@@ -3,15 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
-#include <initializer_list>
 #include <stdexcept>
 #include <string>
 
 #include "csrc/backend.h"
-
-namespace jax_ep {
-enum class Part;
-}
 
 namespace jax_ep::gpu {
 
@@ -24,13 +19,6 @@ inline void check(cudaError_t status, const char* what) {
 // Makes a device current and leaves it so. Going back to the thread's former device would create a
 // context on GPU 0 in every process; XLA sets the context that it needs itself.
 inline void use(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
-
-// The widest access, of at most 16 bytes, that rows of `row_bytes` in all of `arrays` allow.
-inline int access_bytes(int64_t row_bytes, std::initializer_list<const void*> arrays) {
-  uint64_t bits = row_bytes | 16;
-  for (const void* array : arrays) bits |= reinterpret_cast<uintptr_t>(array);
-  return static_cast<int>(bits & -bits);
-}
 
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), int blocks, int threads, backend::Stream stream,
@@ -52,7 +40,5 @@ void preload(Kernel kernel) {
 void preload_plan();
 void preload_dispatch();
 void preload_combine();
-
-void dispatch_part(const Group& group, const DispatchCall& call, Part part, backend::Stream stream);
 
 }  // namespace jax_ep::gpu

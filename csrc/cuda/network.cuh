@@ -21,7 +21,7 @@ struct Network {
   // The signal adds. NVSHMEM 3.4.5's IBRC transport makes a SET a plain RDMA write, which PCIe's
   // relaxed ordering may let pass the data, while an atomic waits for the writes before it. On
   // IBGDA an add also takes fewer work requests.
-  __device__ static void put_with_signal(Control& control, int, int to, void* target,
+  __device__ static bool put_with_signal(Control& control, int, int to, void* target,
                                          const void* source, int64_t bytes, uint64_t* word,
                                          uint64_t increase) {
     // Puts the block's writes to `source` before the NIC's reads. NVSHMEM's call opens with a
@@ -30,6 +30,7 @@ struct Network {
     if (threadIdx.x == 0) __threadfence_system();
     nvshmemx_putmem_signal_nbi_block(target, source, bytes, word, increase, NVSHMEM_SIGNAL_ADD,
                                      control.topology.processes[to]);
+    return true;
   }
 
   // A plain load would lack the step by which NVSHMEM makes a NIC's writes visible.

@@ -1,26 +1,26 @@
-// Planning on the GPU: one kernel for each phase of planning.h.
+// Planning on the GPU: one kernel for a small plan, and one for each phase of planning.h.
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/team.cuh"
-#include "csrc/dispatching.h"
 #include "csrc/planning.h"
+#include "csrc/small_plan.h"
 
 namespace jax_ep::gpu {
 namespace {
 
-// Gives a choice its place among those of its piece with the same `row`, in the order of the
-// threads: the warps take turns to advance the counts.
-__device__ __forceinline__ int take_place(int* counts, int row, int choices) {
+__global__ void __launch_bounds__(kThreads)
+    jax_ep_plan_small(const __grid_constant__ Group group, const __grid_constant__ PlanCall call) {
+  run_small_plan<Team>(group, blockIdx.x, call);
+}
+
+// The warps of a block take their places in turn.
+__device__ __forceinline__ int take_place_in_turn(int* counts, int row, int choices) {
   const unsigned alike = __match_any_sync(kAllLanes, row);
-  const int leader = __ffs(alike) - 1;
-  int before = 0;
+  int place = 0;
   for (int turn = 0; turn * kWarp < choices; ++turn) {
-    if (turn == threadIdx.x / kWarp && lane() == leader && row >= 0) {
-      before = counts[row];
-      counts[row] = before + __popc(alike);
-    }
+    if (turn == warp()) place = take_place(counts, row, alike);
     __syncthreads();
   }
-  return __shfl_sync(kAllLanes, before, leader) + __popc(alike & ((1u << lane()) - 1));
+  return place;
 }
 
 // A block numbers a piece, one choice a thread.
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kPiece)
     const int row = i < choices ? count_row(call.ids[i], call.experts) : -1;
     for (int e = threadIdx.x; e <= call.experts; e += kPiece) counts[e] = 0;
     __syncthreads();
-    const int place = take_place(counts, row, lesser(kPiece, choices - piece * kPiece));
-    if (i < choices) issue_ticket(call, area, i, row, place);
+    const int place = take_place_in_turn(counts, row, lesser(kPiece, choices - piece * kPiece));
+    if (i < choices) area.tickets[i] = issue_ticket(call, i, row, place);
     // A thread reads only the counts that it will zero for the next piece.
     for (int e = threadIdx.x; e <= call.experts; e += kPiece) {
       area.counts[e * pieces + piece] = counts[e];
@@ -57,19 +57,10 @@ __global__ void __launch_bounds__(kThreads)
   assign_rows(group, call, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
 }
 
-void number_choices(const Group& group, const PlanCall& call, backend::Stream stream) {
-  const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  launch(jax_ep_plan_number, lesser(pieces, group.layout.channels), kPiece, stream, group, call);
-}
-
-void finish_plan(const Group& group, const PlanCall& call, backend::Stream stream) {
-  launch(jax_ep_plan_lay_out, 1, kThreads, stream, group, call);
-  launch(jax_ep_plan_assign, group.layout.channels, kThreads, stream, group, call);
-}
-
 }  // namespace
 
 void preload_plan() {
+  preload(jax_ep_plan_small);
   preload(jax_ep_plan_number);
   preload(jax_ep_plan_lay_out);
   preload(jax_ep_plan_assign);
@@ -79,17 +70,20 @@ void preload_plan() {
 
 namespace jax_ep::backend {
 
-void plan(const Group& group, const PlanCall& call, Stream stream) {
-  gpu::number_choices(group, call, stream);
-  gpu::finish_plan(group, call, stream);
+using namespace gpu;
+
+void small_plan(const Group& group, const PlanCall& call, Stream stream) {
+  launch(jax_ep_plan_small, call.channels, kThreads, stream, group, call);
 }
 
-void plan_and_dispatch(const Group& group, const PlanCall& plan, const DispatchCall& dispatch,
-                       Stream stream) {
-  gpu::number_choices(group, plan, stream);
-  gpu::dispatch_part(group, dispatch, Part::kAhead, stream);
-  gpu::finish_plan(group, plan, stream);
-  gpu::dispatch_part(group, dispatch, Part::kRest, stream);
+void number_choices(const Group& group, const PlanCall& call, Stream stream) {
+  const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
+  launch(jax_ep_plan_number, lesser(pieces, group.layout.channels), kPiece, stream, group, call);
+}
+
+void finish_plan(const Group& group, const PlanCall& call, Stream stream) {
+  launch(jax_ep_plan_lay_out, 1, kThreads, stream, group, call);
+  launch(jax_ep_plan_assign, group.layout.channels, kThreads, stream, group, call);
 }
 
 }  // namespace jax_ep::backend

@@ -1,18 +1,9 @@
 // A stretch of a row in a warp's registers, and its loads and stores.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstring>
-
-#include "csrc/cuda/team.cuh"
+#include "csrc/cuda/block.cuh"
 
 namespace jax_ep::gpu {
-
-// Vectors that a lane has in flight. That is 56 KB an SM, and about all that combine's registers
-// hold beside its sums.
-constexpr int kDepth = 7;
 
 // XLA's arrays are touched once, and should leave the L2 cache first. A ring is about to be read by
 // another rank. Neither is served from L1.
@@ -62,49 +53,70 @@ struct Vector {
       kMemory == Memory::kArray ? __stcs(word, words[w]) : __stcg(word, words[w]);
     }
   }
-
-  __device__ __forceinline__ void widen(float (&values)[N]) const {
-    T elements[N];
-    std::memcpy(elements, words, sizeof(words));
-    for (int n = 0; n < N; ++n) values[n] = static_cast<float>(elements[n]);
-  }
-
-  __device__ __forceinline__ void narrow(const float (&values)[N]) {
-    T elements[N];
-    for (int n = 0; n < N; ++n) elements[n] = static_cast<T>(values[n]);
-    std::memcpy(words, elements, sizeof(words));
-  }
 };
 
-// The columns that a warp takes at once: kDepth vectors of N elements for each lane.
-template <int N>
+// The columns that a warp takes at once: `kDepth` vectors of N elements for each lane. If it is
+// ragged, the rows need not be whole vectors, and are taken an element at a time.
+template <int kN, int kDepthOf, bool kIsRagged = false>
 struct Segment {
-  static constexpr int kWidth = kDepth * kWarp * N;
+  static constexpr int N = kN, kDepth = kDepthOf, kWidth = kDepth * kWarp * N;
+  static constexpr bool kRagged = kIsRagged;
 
-  int first;  // This lane's first column.
+  int first;  // The warp's first column.
   int width;  // Of the whole tile.
 
-  __device__ static int count(int width) { return ceil_div(width, kWidth); }
-  __device__ Segment(int index, int width) : first(index * kWidth + lane() * N), width(width) {}
+  __device__ static int count(int width) { return (width + kWidth - 1) / kWidth; }
+  __device__ Segment(int index, int width) : first(index * kWidth), width(width) {}
 
-  // Calls `use(d, column)` for each vector of this lane that is inside the tile.
+  // Calls `use(d, column)` on the whole warp, so a lane's column may lie past the tile.
   template <class Use>
   __device__ __forceinline__ void for_each(Use use) const {
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) {
-      if (first + d * kWarp * N < width) use(d, first + d * kWarp * N);
+    for (int d = 0; d < kDepth; ++d) use(d, first + (d * kWarp + lane()) * N);
+  }
+
+  // Zeros past the tile.
+  template <Memory kMemory, class T>
+  __device__ __forceinline__ Vector<T, N> load(const T* row, int column) const {
+    if constexpr (kRagged) {
+      T elements[N] = {};
+      for (int n = 0; n < N; ++n) {
+        if (column + n < width) elements[n] = row[column + n];
+      }
+      return bit_cast<Vector<T, N>>(elements);
+    } else {
+      Vector<T, N> vector = {};
+      if (column < width) vector.template load<kMemory>(row + column);
+      return vector;
     }
   }
 
   template <Memory kMemory, class T>
-  __device__ __forceinline__ void load(Vector<T, N> (&vectors)[kDepth], const T* row) const {
-    for_each([&](int d, int column) { vectors[d].template load<kMemory>(row + column); });
-  }
-
-  template <Memory kMemory, class T>
-  __device__ __forceinline__ void store(const Vector<T, N> (&vectors)[kDepth], T* row) const {
-    for_each([&](int d, int column) { vectors[d].template store<kMemory>(row + column); });
+  __device__ __forceinline__ void store(const Vector<T, N>& vector, T* row, int column) const {
+    if constexpr (kRagged) {
+      T elements[N];
+      std::memcpy(elements, &vector, sizeof(vector));
+      for (int n = 0; n < N; ++n) {
+        if (column + n < width) row[column + n] = elements[n];
+      }
+    } else {
+      if (column < width) vector.template store<kMemory>(row + column);
+    }
   }
 };
+
+// Carries a type to a generic lambda.
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
+// The widest access that rows of `row_bytes` in all of `arrays` allow.
+template <class... Arrays>
+__device__ __forceinline__ int access_bytes(int64_t row_bytes, Arrays... arrays) {
+  const auto bits =
+      static_cast<int>(((row_bytes | kVectorBytes) | ... | reinterpret_cast<uintptr_t>(arrays)));
+  return bits & -bits;
+}
 
 }  // namespace jax_ep::gpu

@@ -1,21 +1,18 @@
 // The GPU's team: one block, which serves one channel.
 #pragma once
 
+#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 #include <cuda/atomic>
 #include <cuda/ptx>
 
 #include "csrc/cuda/network.cuh"
+#include "csrc/cuda/numbering.cuh"
 
 namespace jax_ep::gpu {
 
-constexpr int kWarp = 32;
-constexpr unsigned kAllLanes = ~0u;
-
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
-
 template <int kSize>
-struct Block : Network {
+struct Block : Network, Numbering {
   __device__ static int thread() { return threadIdx.x; }
   __device__ static constexpr int size() { return kSize; }
   __device__ static void sync() { __syncthreads(); }
@@ -29,16 +26,35 @@ struct Block : Network {
     return value;
   }
 
-  __device__ static void fill(void* data, int64_t bytes, uint8_t value) {
+  // For thread 0.
+  __device__ static int greatest(int value) {
+    using Reduce = cub::BlockReduce<int, kSize>;
+    __shared__ typename Reduce::TempStorage storage;
+    return Reduce(storage).Reduce(value, [](int a, int b) { return greater(a, b); });
+  }
+
+  template <class T>
+  __device__ static T& shared() {
+    __shared__ T memory;
+    return memory;
+  }
+
+  // `data` and `bytes` are whole words, unless the word's bytes are alike.
+  __device__ static void fill(void* data, int64_t bytes, uint32_t word) {
     auto* first = static_cast<uint8_t*>(data);
     const int64_t head = lesser<int64_t>(bytes, -reinterpret_cast<uintptr_t>(first) % 16);
     const int64_t vectors = (bytes - head) / 16, tail = head + 16 * vectors;
-    const unsigned word = value * 0x01010101u;
+#pragma unroll 1
     for (int64_t i = thread(); i < vectors; i += kSize) {
       __stcs(reinterpret_cast<uint4*>(first + head) + i, make_uint4(word, word, word, word));
     }
+    const uint8_t value = word >> thread() % 4 * 8;
     if (thread() < head) first[thread()] = value;
     if (tail + thread() < bytes) first[tail + thread()] = value;
+  }
+
+  __device__ static void add(uint64_t* word, uint64_t value) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
   }
 
   // Signals cross GPUs, so they have system scope. The other words never leave the device.
@@ -65,8 +81,6 @@ struct Block : Network {
   }
 };
 
-// The block of dispatch and combine. At 128 registers a thread it fills an SM.
-constexpr int kThreads = 512;
 using Team = Block<kThreads>;
 
 }  // namespace jax_ep::gpu

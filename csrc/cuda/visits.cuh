@@ -27,10 +27,7 @@ struct VisitList {
   uint8_t choice[kEntries];
 };
 
-__device__ __forceinline__ VisitList& visit_list() {
-  __shared__ VisitList list;
-  return list;
-}
+__device__ __forceinline__ VisitList& visit_list() { return workspace<VisitList>(); }
 
 // `count` ranks, from `first` on and round. Neighbouring pairs differ in rank, so that the warps of
 // a block use all the links at once.
@@ -53,8 +50,8 @@ __device__ __forceinline__ void load_entries(const Call& call, const Step<Team>&
   for (int entry = threadIdx.x; entry < pairs * routing.top_k; entry += kThreads) {
     const int pair = first + entry / routing.top_k, k = entry % routing.top_k;
     const int source = sources.source(step, pair), i = sources.token(pair);
-    const int32_t row = __ldg(routing.row_of + routing.choice(source, step.token(i)) + k);
-    list.weight[entry] = call.weighted ? __ldcg(step.weights(source, i, routing.top_k) + k) : 1.0f;
+    const int32_t row = __ldcg(routing.row_of + routing.choice(source, step.token(i)) + k);
+    list.weight[entry] = call.weighted ? __ldcg(step.weights(call, source, i) + k) : 1.0f;
     list.row[entry] = row;
   }
 }

@@ -1,69 +1,52 @@
 #include <algorithm>
-#include <type_traits>
-#include <vector>
 
 #include "csrc/backend.h"
 #include "csrc/combining.h"
-#include "csrc/host/floats.h"
+#include "csrc/host/formats.h"
 #include "csrc/host/visits.h"
 
 namespace jax_ep::host {
 namespace {
 
-using Sum = std::vector<float>;
-
-template <class T>
-void add_to(Sum& sum, const T* row, float weight) {
-  for (size_t h = 0; h < sum.size(); ++h) sum[h] += weight * float(row[h]);
+void add_to(Values& sum, const Format& format, const std::byte* row, float weight = 1) {
+  format.read(row, sum.size(), [&](int h, float value) { sum[h] += weight * value; });
 }
 
-template <class T>
-void store(const Sum& sum, T* row) {
-  for (size_t h = 0; h < sum.size(); ++h) row[h] = T(sum[h]);
+Format wire_of(const CombineCall& call) { return {call.wire, call.fp8}; }
+
+// Of this rank's rows of a token.
+Values sum_rows(const CombineCall& call, const Step<Team>& step, Visit visit) {
+  Values sum(step.tile.width);
+  for_each_row(call, step, visit, [&](int, int64_t row, float weight) {
+    const int64_t at = (row * call.width + step.tile.column) * size_of(call.element);
+    add_to(sum, {call.element}, call.rows + at, weight);
+  });
+  return sum;
 }
 
-template <class T, class W>
 struct Mover {
-  using Row = T;
-  using Wire = W;
-
-  // Sums this rank's rows of one of `owner`'s tokens. False if it has none.
-  static bool sum_rows(const CombineCall& call, const Step<Team>& step, int owner, int i,
-                       Sum& sum) {
-    bool any = false;
-    std::fill(sum.begin(), sum.end(), 0.0f);
-    for_each_row(call, step, owner, i, [&](int, int64_t row, float weight) {
-      const T* rows = reinterpret_cast<const T*>(call.rows);
-      add_to(sum, rows + row * call.width + step.tile.column, weight);
-      any = true;
-    });
-    return any;
-  }
-
   static void send_sums(const CombineCall& call, const Step<Team>& step) {
-    Sum sum(step.tile.width);
     for (int owner = 0; owner < step.channel.layout().ranks; ++owner) {
-      const Section inbox = inbox_for(step, owner);
-      for (int i = 0; inbox.base && i < step.tile.tokens; ++i) {
-        const bool any = sum_rows(call, step, owner, i, sum);
-        inbox.place(i) = any ? i + 1 : 0;
-        if (any) store(sum, reinterpret_cast<Wire*>(inbox.row(i + 1, step.tile)));
+      for (int i = 0; i < step.tile.tokens; ++i) {
+        std::byte* inbox = claim_inbox(step, owner, i, has_rows(call.routing, step, {owner, i}));
+        if (inbox) wire_of(call).write(inbox, sum_rows(call, step, {owner, i}));
       }
     }
   }
 
-  template <class Out, class Target>
+  template <bool kIsHome, class Target>
   static void add_up(const CombineCall& call, const Step<Team>& step, int owner,
                      const Inboxes& inboxes, Target target) {
-    Sum sum(step.tile.width);
+    const Format rows{call.element};
     for (int i = 0; i < step.tile.tokens; ++i) {
       if (!target(i)) continue;
-      sum_rows(call, step, owner, i, sum);
+      Values sum = sum_rows(call, step, {owner, i});
       for (int j = 0; j < inboxes.count; ++j) {
         const std::byte* row = j == inboxes.own ? nullptr : inboxes[j].find(i, step.tile);
-        if (row) add_to(sum, reinterpret_cast<const Wire*>(row), 1.0f);
+        if (row) add_to(sum, wire_of(call), row);
       }
-      store(sum, reinterpret_cast<Out*>(target(i)));
+      if (kIsHome && call.addend) add_to(sum, rows, call.addend + token_offset(call, step, i));
+      (kIsHome ? rows : wire_of(call)).write(target(i), sum);
     }
   }
 };
@@ -72,10 +55,7 @@ struct Mover {
 }  // namespace jax_ep::host
 
 void jax_ep::backend::combine(const Group& group, const CombineCall& call, Stream) {
-  host::with_float(call.element, [&](auto* type) {
-    using T = std::remove_pointer_t<decltype(type)>;
-    const auto run = call.wire == call.element ? run_combine<host::Team, host::Mover<T, T>>
-                                               : run_combine<host::Team, host::Mover<T, float>>;
-    for (int channel = 0; channel < group.layout.channels; ++channel) run(group, channel, call);
-  });
+  for (int channel = 0; channel < group.layout.channels; ++channel) {
+    run_combine<host::Team, host::Mover>(group, channel, call);
+  }
 }

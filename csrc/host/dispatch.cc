@@ -1,70 +1,81 @@
-#include "csrc/host/dispatch.h"
-
 #include <algorithm>
-#include <type_traits>
 
 #include "csrc/backend.h"
-#include "csrc/host/floats.h"
+#include "csrc/dispatching.h"
+#include "csrc/host/formats.h"
 #include "csrc/host/visits.h"
 
 namespace jax_ep::host {
 namespace {
 
-// T is std::byte for a plain copy.
-template <class T>
 struct Mover {
-  static void copy(const DispatchCall& call, const Step<Team>& step, Section to, bool packed) {
+  static constexpr bool kMayPlan = true, kMayProbe = true;
+
+  template <class Target>
+  static void stage(const DispatchCall& call, const Step<Team>& step, Target target) {
+    Values values(call.fp8.block ? step.tile.width : 0);
     for (int i = 0; i < step.tile.tokens; ++i) {
-      std::byte* row = packed ? to.find(i, step.tile) : to.row(i + 1, step.tile);
-      if (row) std::copy_n(own_token(call, step, i), step.tile.bytes, row);
+      std::byte* staged = target(i);
+      if (!staged) continue;
+      if (call.fp8.block) {
+        Format{call.element}.read(own_token(call, step, i), values);
+        Format{call.element, call.fp8}.write(staged, values);
+        continue;
+      }
+      for (int j = 0; j < call.leaves; ++j) {
+        const Span span = span_of(call, step.tile, j);
+        std::copy_n(own_span(call.leaf[j], span, step.token(i)), span.bytes, staged + span.at);
+      }
     }
   }
 
   static void deliver(const DispatchCall& call, const Step<Team>& step) {
+    const bool copies = call.element == Element::kByte || call.quantize;
     for (int source = 0; source < step.channel.layout().ranks; ++source) {
-      for (int i = 0; i < step.tile.tokens; ++i) deliver_token(call, step, source, i);
+      for (int i = 0; i < step.tile.tokens; ++i) {
+        if (!has_rows(call.routing, step, {source, i})) continue;
+        const std::byte* staged = nullptr;
+        if (is_staged(call, step, source) && !(staged = take_token(step, source, i))) continue;
+        (copies ? copy_rows : compute_rows)(call, step, {source, i}, staged);
+      }
     }
   }
 
-  static void deliver_token(const DispatchCall& call, const Step<Team>& step, int source, int i) {
-    const int width = step.tile.width;
-    const T* x = reinterpret_cast<const T*>(find_token(call, step, source, i));
-    if (!x) return;
-    for_each_row(call, step, source, i, [&](int k, int64_t row, [[maybe_unused]] float weight) {
-      const int64_t at = row * call.width + step.tile.column;
-      if constexpr (std::is_same_v<T, std::byte>) {
-        std::copy_n(x, width, call.rows + at);
-      } else {
-        if (call.weighted) {
-          T* out = reinterpret_cast<T*>(call.rows) + at;
-          for (int h = 0; h < width; ++h) out[h] = T(weight * float(x[h]));
-        }
-        if (call.probed) {
-          const T* probe = reinterpret_cast<const T*>(call.probe) + at;
-          float dot = 0;
-          for (int h = 0; h < width; ++h) dot += float(x[h]) * float(probe[h]);
-          step.dots(source, i, call.routing.top_k)[k] += dot;
-        }
-      }
+  static void copy_rows(const DispatchCall& call, const Step<Team>& step, Visit visit,
+                        const std::byte* staged) {
+    for (int j = 0; j < call.leaves; ++j) {
+      const Leaf& leaf = call.leaf[j];
+      const Span span = span_of(call, step.tile, j);
+      const std::byte* x = staged ? staged + span.at : own_span(leaf, span, step.token(visit.i));
+      for_each_row(call, step, visit, [&](int, int64_t row, float) {
+        std::copy_n(x, span.bytes, leaf.rows + row * leaf.row_bytes + span.from);
+      });
+    }
+  }
+
+  static void compute_rows(const DispatchCall& call, const Step<Team>& step, Visit visit,
+                           const std::byte* staged) {
+    const Format rows{call.element};
+    Values x(step.tile.width);
+    Format{call.element, call.fp8}.read(staged ? staged : own_token(call, step, visit.i), x);
+    for_each_row(call, step, visit, [&](int k, int64_t row, float weight) {
+      const int64_t at = (row * call.width + step.tile.column) * size_of(call.element);
+      if (call.has_rows()) rows.write(call.leaf[0].rows + at, x, weight);
+      if (!call.probed) return;
+      float dot = 0;
+      rows.read(call.probe + at, x.size(), [&](int h, float value) { dot += x[h] * value; });
+      step.dots(visit.source, visit.i, call.routing.top_k)[k] += dot;
     });
   }
 };
 
 }  // namespace
-
-void dispatch_part(const Group& group, const DispatchCall& call, Part part) {
-  const auto run = [&](auto* type) {
-    using T = std::remove_pointer_t<decltype(type)>;
-    for (int channel = 0; channel < group.layout.channels; ++channel) {
-      run_dispatch<Team, Mover<T>>(group, channel, call, part);
-    }
-  };
-  if (call.element == Element::kByte) return run(static_cast<std::byte*>(nullptr));
-  with_float(call.element, run);
-}
-
 }  // namespace jax_ep::host
 
-void jax_ep::backend::dispatch(const Group& group, const DispatchCall& call, Stream) {
-  host::dispatch_part(group, call, Part::kWhole);
+void jax_ep::backend::dispatch(const Group& group, const DispatchCall& call, const PlanCall& small,
+                               Part part, Stream) {
+  const int channels = small.channels ? small.channels : group.layout.channels;
+  for (int channel = 0; channel < channels; ++channel) {
+    run_dispatch<host::Team, host::Mover>(group, channel, call, small, part);
+  }
 }

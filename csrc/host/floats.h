@@ -1,19 +1,12 @@
-// The 16-bit floats, which C++17 lacks. Both round to the nearest, ties to even.
+// The narrow floats, which C++17 lacks. All round to the nearest, ties to even.
 #pragma once
 
 #include <cstdint>
-#include <cstring>
+#include <limits>
 
 #include "csrc/calls.h"
 
 namespace jax_ep::host {
-
-template <class To, class From>
-To bit_cast(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof(to));
-  return to;
-}
 
 // `bits` without its last `drop` bits, rounded.
 inline uint32_t round_off(uint32_t bits, int drop) {
@@ -60,6 +53,36 @@ class Float16 {
   }
 
   uint16_t bits_;
+};
+
+// It has no infinity: what is too large becomes 448.
+class E4m3 {
+ public:
+  explicit E4m3(float value)
+      : bits_(((bit_cast<uint32_t>(value) >> 24) & 0x80) | narrow(Fp8::magnitude(value))) {}
+
+  explicit operator float() const {
+    const uint32_t magnitude = bits_ & 0x7f;
+    const float wide = magnitude == kNan ? std::numeric_limits<float>::quiet_NaN()
+                       : magnitude < 8   ? magnitude * 0x1p-9f
+                                         : bit_cast<float>((magnitude << 20) + kBiasGap);
+    return bits_ & 0x80 ? -wide : wide;
+  }
+
+ private:
+  static constexpr uint32_t kNan = 0x7f;
+  static constexpr uint32_t kBiasGap = (127u - 7) << 23;
+
+  static uint32_t narrow(uint32_t magnitude) {
+    if (magnitude > 0xffu << 23) return kNan;
+    const int exponent = static_cast<int>(magnitude >> 23) - 127;
+    if (exponent >= -6) return lesser(round_off(magnitude - kBiasGap, 20), kNan - 1);
+    if (exponent < -10) return 0;
+    // A subnormal counts units of 2^-9.
+    return round_off((magnitude & 0x7fffff) | 0x800000, 14 - exponent);
+  }
+
+  uint8_t bits_;
 };
 
 // Calls `use` with a null pointer to the type that `element`, a float, names.

@@ -1,10 +1,11 @@
 // The host's team: one thread, which serves the channels one after another.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <cstring>
 #include <thread>
+#include <vector>
 
 #include "csrc/host/network.h"
 
@@ -19,10 +20,33 @@ struct Team {
     total = value;
     return 0;
   }
-  static void fill(void* data, int64_t bytes, uint8_t value) {
-    if (bytes > 0) std::memset(data, value, bytes);
+  static int greatest(int value) { return value; }
+
+  template <class T>
+  static T& shared() {
+    static thread_local T memory;
+    return memory;
   }
 
+  // See cuda/numbering.cuh.
+  template <class Row, class Total, class Chosen, class Use>
+  static void number(int size, int rows, Row row, Total total, int chosen, Chosen item, Use use) {
+    std::vector<int> counts(rows), places(size);
+    for (int i = 0; i < size; ++i) places[i] = row(i) < 0 ? 0 : counts[row(i)]++;
+    for (int r = 0; r < rows; ++r) total(r, counts[r]);
+    for (int j = 0; j < chosen; ++j) use(j, row(item(j)), places[item(j)]);
+  }
+
+  // `data` and `bytes` are whole words, unless the word's bytes are alike.
+  static void fill(void* data, int64_t bytes, uint32_t word) {
+    if (word == uint8_t(word) * 0x01010101u) {
+      std::fill_n(static_cast<uint8_t*>(data), bytes, uint8_t(word));
+    } else {
+      std::fill_n(static_cast<uint32_t*>(data), bytes / sizeof(word), word);
+    }
+  }
+
+  static void add(uint64_t* word, uint64_t value) { *word += value; }
   static uint64_t load_acquire(uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
   static void store_release(uint64_t* word, uint64_t value) {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
@@ -35,13 +59,11 @@ struct Team {
   }
 
   static constexpr bool kHasNetwork = true;
-  static void put_with_signal(Control& control, int channel, int to, void* target,
+  static bool put_with_signal(Control& control, int channel, int to, void* target,
                               const void* source, int64_t bytes, uint64_t* word,
                               uint64_t increase) {
     auto& network = *static_cast<TestNetwork*>(static_cast<backend::Network*>(control.network));
-    if (network.put_with_signal(channel, to, target, source, bytes, word, increase)) return;
-    if (swap_if(&control.fault.kind, 0, uint32_t(FaultKind::kStrayPut)) == 0)
-      control.fault.peer = to;
+    return network.put_with_signal(channel, to, target, source, bytes, word, increase);
   }
   static bool test_signal(uint64_t* word, uint64_t value) { return load_acquire(word) >= value; }
 

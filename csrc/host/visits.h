@@ -1,19 +1,34 @@
 // Finds, for the host's movers, the rows that a token has on this rank.
 #pragma once
 
+#include <algorithm>
+
 #include "csrc/host/team.h"
 #include "csrc/step.h"
 
 namespace jax_ep::host {
 
-// Calls `use(choice, row, weight)` for each row here of the tile's token `i` of rank `source`.
+// The tile's token `i` of rank `source`.
+struct Visit {
+  int source, i;
+};
+
+inline const int32_t* rows_of(const Routing& routing, const Step<Team>& step, Visit visit) {
+  return routing.row_of + routing.choice(visit.source, step.token(visit.i));
+}
+
+inline bool has_rows(const Routing& routing, const Step<Team>& step, Visit visit) {
+  const int32_t* rows = rows_of(routing, step, visit);
+  return std::any_of(rows, rows + routing.top_k, [&](int32_t row) { return routing.is_row(row); });
+}
+
+// Calls `use(choice, row, weight)`.
 template <class Call, class Use>
-void for_each_row(const Call& call, const Step<Team>& step, int source, int i, Use use) {
-  const Routing& routing = call.routing;
-  const int32_t* rows = routing.row_of + routing.choice(source, step.token(i));
-  const float* weights = step.weights(source, i, routing.top_k);
-  for (int k = 0; k < routing.top_k; ++k) {
-    if (routing.is_row(rows[k])) use(k, int64_t{rows[k]}, call.weighted ? weights[k] : 1.0f);
+void for_each_row(const Call& call, const Step<Team>& step, Visit visit, Use use) {
+  const int32_t* rows = rows_of(call.routing, step, visit);
+  for (int k = 0; k < call.routing.top_k; ++k) {
+    if (!call.routing.is_row(rows[k])) continue;
+    use(k, int64_t{rows[k]}, call.weighted ? step.weights(call, visit.source, visit.i)[k] : 1.0f);
   }
 }
 

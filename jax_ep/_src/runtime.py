@@ -203,6 +203,12 @@ def bytes_between_nodes() -> int:
     return sum(sum(e.traffic()[0]) for c in _connections for e in c.endpoints)
 
 
+def bytes_between_ranks() -> int:
+    """The same for the tokens and sums that they have exchanged with the ranks of their nodes."""
+    compat.drain_ordered_calls()
+    return sum(e.bytes_shared() for c in _connections for e in c.endpoints)
+
+
 def _faults() -> list[str]:
     """Waits for the calls under way."""
     compat.drain_ordered_calls()

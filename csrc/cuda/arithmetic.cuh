@@ -1,0 +1,133 @@
+// Dispatch's movers that cast, weigh or multiply what they move. T is the tokens' type.
+#pragma once
+
+#include "csrc/cuda/copies.cuh"
+#include "csrc/cuda/formats.cuh"
+
+namespace jax_ep::gpu {
+
+// Calls `use(Tag<Segment>)` with the segments that suit the call's arrays.
+template <class T, bool kHasFp8, class Use>
+__device__ __forceinline__ void with_dispatch_segment(const DispatchCall& call, Use use) {
+  constexpr int N = kHasFp8 ? Scaled::N : kVectorBytes / sizeof(T);
+  const int access = access_bytes(0, call.leaf[0].x, call.leaf[0].rows, call.probe);
+  with_segment<N, kDepth, kHasFp8>(access == kVectorBytes && call.width % N == 0, use);
+}
+
+// Where entry `j` of a visit starts in an array of C rows.
+template <class T>
+__device__ __forceinline__ int64_t row_offset(const DispatchCall& call, const Step<Team>& step,
+                                              const Visit& visit, int j) {
+  return (visit_list().row[visit.entry + j] * call.width + step.tile.column) * sizeof(T);
+}
+
+__device__ __forceinline__ const std::byte* token_of(const DispatchCall& call,
+                                                     const Step<Team>& step, const Visit& visit) {
+  return visit.peer ? visit.peer : own_token(call, step, visit.i);
+}
+
+template <class T>
+struct CastStager {
+  template <class Target>
+  __device__ __forceinline__ static void stage(const DispatchCall& call, const Step<Team>& step,
+                                               Target target) {
+    with_dispatch_segment<T, true>(call, [&](auto tag) {
+      using Segment = typename decltype(tag)::Type;
+      const int parts = Segment::count(step.tile.width);
+      for_each_own(step.tile, parts, target, [&](int i, std::byte* staged, int part) {
+        const Segment segment(part, step.tile.width);
+        Strip<Floats<T, Memory::kRing>, Segment> x;
+        x.load({}, segment, own_token(call, step, i));
+        x.store(Scaled(call.fp8), segment, staged);
+      });
+    });
+  }
+};
+
+// Makes weighted rows from tokens that are staged as `Format`.
+template <class T, class Format>
+struct RowDeliverer {
+  static constexpr bool kMayPlan = true, kMayProbe = false;
+
+  __device__ __forceinline__ static void deliver(const DispatchCall& call, const Step<Team>& step) {
+    with_dispatch_segment<T, std::is_same_v<Format, Scaled>>(call, [&](auto tag) {
+      using Segment = typename decltype(tag)::Type;
+      for_each_token(call, step, Segment::count(step.tile.width),
+                     [&](const Visit& visit, int part) {
+                       const Segment segment(part, step.tile.width);
+                       Strip<Format, Segment> x;
+                       x.load(call.fp8, segment, token_of(call, step, visit));
+#pragma unroll 1
+                       for (int j = 0; j < visit.rows; ++j) {
+                         x.store(Floats<T, Memory::kArray>(), segment,
+                                 call.leaf[0].rows + row_offset<T>(call, step, visit, j),
+                                 visit_list().weight[visit.entry + j]);
+                       }
+                     });
+    });
+  }
+};
+
+// Takes each token's dot products with the probe, and makes weighted rows if there are weights. One
+// warp takes the tile's whole width, so that a dot is summed in one order.
+template <class T>
+struct DotDeliverer {
+  static constexpr bool kMayPlan = false, kMayProbe = true;
+  using Token = Floats<T, Memory::kRing>;
+  using Row = Floats<T, Memory::kArray>;
+
+  template <class Segment>
+  __device__ __forceinline__ static float dot(const Segment& segment,
+                                              const Strip<Token, Segment>& x,
+                                              const Strip<Row, Segment>& probe) {
+    float sum = 0;
+    segment.for_each([&](int d, int) {
+      float a[Segment::N], b[Segment::N];
+      x.bits[d].widen(a);
+      probe.bits[d].widen(b);
+      for (int n = 0; n < Segment::N; ++n) sum += a[n] * b[n];
+    });
+    for (int span = kWarp / 2; span > 0; span /= 2) sum += __shfl_xor_sync(kAllLanes, sum, span);
+    return sum;
+  }
+
+  // Lane j % kWarp alone touches `sums[j]`.
+  template <class Segment>
+  __device__ __forceinline__ static void add_dots(const DispatchCall& call, const Step<Team>& step,
+                                                  const Visit& visit, float* sums) {
+#pragma unroll 1
+    for (int part = 0; part < Segment::count(step.tile.width); ++part) {
+      const Segment segment(part, step.tile.width);
+      Strip<Token, Segment> x;
+      x.load({}, segment, token_of(call, step, visit));
+#pragma unroll 1
+      for (int j = 0; j < visit.rows; ++j) {
+        const int64_t at = row_offset<T>(call, step, visit, j);
+        Strip<Row, Segment> probe;
+        probe.load({}, segment, call.probe + at);
+        const float sum = dot(segment, x, probe);
+        if (lane() == j % kWarp) sums[j] += sum;
+        if (!call.weighted) continue;
+        x.store(Row(), segment, call.leaf[0].rows + at, visit_list().weight[visit.entry + j]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void deliver(const DispatchCall& call, const Step<Team>& step) {
+    __shared__ float all_sums[VisitList::kEntries];
+    for_each_token(call, step, 1, [&](const Visit& visit, int) {
+      float* sums = all_sums + visit.entry;
+      for (int j = lane(); j < visit.rows; j += kWarp) sums[j] = 0;
+      with_dispatch_segment<T, false>(
+          call, [&](auto tag) { add_dots<typename decltype(tag)::Type>(call, step, visit, sums); });
+      float* dots = step.dots(visit.source, visit.i, call.routing.top_k);
+      for (int j = lane(); j < visit.rows; j += kWarp) {
+        float* total = dots + visit_list().choice[visit.entry + j];
+        // Earlier columns were taken by this block, in earlier steps.
+        __stcg(total, step.tile.column == 0 ? sums[j] : __ldcg(total) + sums[j]);
+      }
+    });
+  }
+};
+
+}  // namespace jax_ep::gpu

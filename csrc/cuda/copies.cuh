@@ -1,0 +1,128 @@
+// Dispatch's movers of bytes. A warp reads a segment of a token once, and writes it to each of its
+// places.
+#pragma once
+
+#include "csrc/cuda/segment.cuh"
+#include "csrc/cuda/visits.cuh"
+#include "csrc/dispatching.h"
+
+namespace jax_ep::gpu {
+
+// Vectors that a lane of a dispatch has in flight: 56 KB an SM.
+constexpr int kDepth = 7;
+
+// Calls `work(visit, part)` for the tile's tokens, of all ranks, that have rows here. `visit.peer`
+// is where the token is staged, or null for one that is read from its arrays.
+template <class Work>
+__device__ __forceinline__ void for_each_token(const DispatchCall& call, const Step<Team>& step,
+                                               int parts, Work work) {
+  const auto admit = [&](Visit& visit) {
+    visit.peer = nullptr;
+    if (visit.rows == 0 || !is_staged(call, step, visit.source)) return visit.rows > 0;
+    visit.peer = take_token(step, visit.source, visit.i);
+    return visit.peer != nullptr;
+  };
+  for_each_visit(call, step, {step.channel.rank(), step.channel.layout().ranks}, parts, admit,
+                 work);
+}
+
+// Calls `work(i, target(i), part)`, a warp at a time, for the tile's own tokens that have a target.
+template <class Target, class Work>
+__device__ __forceinline__ void for_each_own(const Tile& tile, int parts, Target target,
+                                             Work work) {
+  for (int item = warp(); item < tile.tokens * parts; item += kWarps) {
+    if (std::byte* staged = target(item / parts)) work(item / parts, staged, item % parts);
+  }
+}
+
+// A tile's leaves, cut into parts of one wide segment each.
+class Parts {
+ public:
+  __device__ Parts(const DispatchCall& call, const Tile& tile) : call_(call), tile_(tile) {}
+
+  __device__ __forceinline__ int size() const {
+    int parts = 0;
+#pragma unroll 1
+    for (int j = 0; j < call_.leaves; ++j) parts += Wide::count(span_of(call_, tile_, j).bytes);
+    return parts;
+  }
+
+  // Calls `use(leaf, span)` with the bytes of one part.
+  template <class Use>
+  __device__ __forceinline__ void find(int part, Use use) const {
+    int j = 0;
+    Span span = span_of(call_, tile_, 0);
+    while (part >= Wide::count(span.bytes)) {
+      part -= Wide::count(span.bytes);
+      span = span_of(call_, tile_, ++j);
+    }
+    const int skip = part * Wide::kWidth;
+    use(call_.leaf[j],
+        Span{span.at + skip, span.from + skip, lesser(span.bytes - skip, Wide::kWidth)});
+  }
+
+ private:
+  using Wide = Segment<kVectorBytes, kDepth>;
+
+  const DispatchCall& call_;
+  const Tile& tile_;
+};
+
+// Copies `bytes` to each of `count` places `to(j)`, N bytes an access.
+template <int N, Memory kTo, class To>
+__device__ __forceinline__ void copy_by(const std::byte* from, int bytes, int count, To to) {
+  using Segment = Segment<N, N == kVectorBytes ? kDepth : 4>;
+#pragma unroll 1
+  for (Segment segment(0, bytes); segment.first < bytes; segment.first += Segment::kWidth) {
+    Vector<std::byte, N> x[Segment::kDepth];
+    segment.for_each([&](int d, int at) { x[d] = segment.template load<Memory::kRing>(from, at); });
+#pragma unroll 1
+    for (int j = 0; j < count; ++j) {
+      std::byte* place = to(j);
+      segment.for_each([&](int d, int at) { segment.template store<kTo>(x[d], place, at); });
+    }
+  }
+}
+
+template <Memory kTo, class To>
+__device__ __forceinline__ void copy(const Leaf& leaf, const Span& span, const std::byte* from,
+                                     int count, To to) {
+  const int access = access_bytes(leaf.row_bytes | span.from | span.bytes, leaf.x, leaf.rows);
+  if (access == kVectorBytes) return copy_by<kVectorBytes, kTo>(from, span.bytes, count, to);
+  if (access >= 4) return copy_by<4, kTo>(from, span.bytes, count, to);
+  copy_by<1, kTo>(from, span.bytes, count, to);
+}
+
+struct CopyStager {
+  template <class Target>
+  __device__ __forceinline__ static void stage(const DispatchCall& call, const Step<Team>& step,
+                                               Target target) {
+    const Parts parts(call, step.tile);
+    for_each_own(step.tile, parts.size(), target, [&](int i, std::byte* staged, int part) {
+      parts.find(part, [&](const Leaf& leaf, const Span& span) {
+        copy<Memory::kRing>(leaf, span, own_span(leaf, span, step.token(i)), 1,
+                            [&](int) { return staged + span.at; });
+      });
+    });
+  }
+};
+
+struct CopyDeliverer {
+  static constexpr bool kMayPlan = true, kMayProbe = false;
+
+  __device__ __forceinline__ static void deliver(const DispatchCall& call, const Step<Team>& step) {
+    const Parts parts(call, step.tile);
+    for_each_token(call, step, parts.size(), [&](const Visit& visit, int part) {
+      parts.find(part, [&](const Leaf& leaf, const Span& span) {
+        const std::byte* x =
+            visit.peer ? visit.peer + span.at : own_span(leaf, span, step.token(visit.i));
+        std::byte* first = leaf.rows + span.from;
+        const int32_t* rows = visit_list().row + visit.entry;
+        copy<Memory::kArray>(leaf, span, x, visit.rows,
+                             [&](int j) { return first + rows[j] * leaf.row_bytes; });
+      });
+    });
+  }
+};
+
+}  // namespace jax_ep::gpu

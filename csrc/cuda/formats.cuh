@@ -1,0 +1,165 @@
+// How a row's values lie in memory. A format loads a lane's N of them as its `Bits`, which `widen`
+// to float32, and stores them from float32.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cfloat>
+
+#include "csrc/calls.h"
+#include "csrc/cuda/segment.cuh"
+
+namespace jax_ep::gpu {
+
+template <class T, Memory kMemory>
+struct Floats {
+  template <int N>
+  struct Bits {
+    Vector<T, N> vector;
+
+    __device__ __forceinline__ void widen(float (&values)[N]) const {
+      T elements[N];
+      std::memcpy(elements, &vector, sizeof(vector));
+      for (int n = 0; n < N; ++n) values[n] = static_cast<float>(elements[n]);
+    }
+  };
+
+  __device__ Floats(Fp8 = {}) {}
+
+  template <class Segment>
+  __device__ __forceinline__ Bits<Segment::N> load(const Segment& segment, const std::byte* row,
+                                                   int column) const {
+    return {segment.template load<kMemory>(reinterpret_cast<const T*>(row), column)};
+  }
+
+  template <class Segment, int N>
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
+                                        const float (&values)[N]) const {
+    T elements[N];
+    for (int n = 0; n < N; ++n) elements[n] = static_cast<T>(values[n]);
+    segment.template store<kMemory>(bit_cast<Vector<T, N>>(elements), reinterpret_cast<T*>(row),
+                                    column);
+  }
+};
+
+// Before sm_89 the casts are long sequences, so they are not repeated at every use.
+#if __CUDA_ARCH__ >= 890
+#define JAX_EP_CAST __device__ __forceinline__
+#else
+#define JAX_EP_CAST inline __device__ __noinline__
+#endif
+
+JAX_EP_CAST uint32_t to_e4m3(float4 values) { return __nv_fp8x4_e4m3(values).__x; }
+JAX_EP_CAST float4 from_e4m3(uint32_t bits) {
+  return static_cast<float4>(bit_cast<__nv_fp8x4_e4m3>(bits));
+}
+
+// FP8 in a ring, where a row is padded to whole vectors. A warp's vectors make whole blocks.
+struct Scaled {
+  static constexpr int N = Fp8::kMostBlock / kWarp;
+
+  template <int>
+  struct Bits {
+    uint2 bits;
+    float scale;
+
+    __device__ __forceinline__ void widen(float (&values)[N]) const {
+      const float4 halves[] = {from_e4m3(bits.x), from_e4m3(bits.y)};
+      std::memcpy(values, halves, sizeof(values));
+      for (int n = 0; n < N; ++n) values[n] = __fmul_rn(values[n], scale);
+    }
+  };
+
+  Fp8 fp8;
+
+  __device__ Scaled(Fp8 fp8) : fp8(fp8) {}
+
+  template <class Segment>
+  __device__ __forceinline__ Bits<N> load(const Segment& segment, const std::byte* row,
+                                          int column) const {
+    if (column >= segment.width) return {};
+    return {__ldcg(reinterpret_cast<const uint2*>(row + column)),
+            __ldcg(reinterpret_cast<const float*>(row + scale_at(segment, column)))};
+  }
+
+  template <class Segment>
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
+                                        const float (&values)[N]) const {
+    uint32_t amax = 0;
+    for (int n = 0; n < N; ++n) amax = greater(amax, Fp8::magnitude(values[n]));
+    for (int span = 1; span < kWarp; span *= 2) {
+      if (span * N < fp8.block) amax = greater(amax, __shfl_xor_sync(kAllLanes, amax, span));
+    }
+    if (column >= segment.width) return;
+    const float scale = fp8.scale(amax);
+    const Divisor divisor{fminf(scale, FLT_MAX), __frcp_rn(scale)};
+    const auto cast = [&](const float* v) {
+      return to_e4m3({divisor(v[0]), divisor(v[1]), divisor(v[2]), divisor(v[3])});
+    };
+    __stcg(reinterpret_cast<uint2*>(row + column), make_uint2(cast(values), cast(values + 4)));
+    if ((column & (fp8.block - 1)) != 0) return;
+    __stcg(reinterpret_cast<float*>(row + scale_at(segment, column)), scale);
+  }
+
+ private:
+  // Rounds as IEEE division does, wherever E4M3 can tell, with one reciprocal for a whole block: it
+  // corrects a first quotient by its exact remainder. The signs keep a -0, and the stand-in for an
+  // infinite scale keeps a finite value from becoming NaN.
+  struct Divisor {
+    float finite, reciprocal;
+
+    __device__ __forceinline__ float operator()(float value) const {
+      const float quotient = __fmul_rn(value, reciprocal);
+      return __fmaf_rn(-__fmaf_rn(quotient, finite, -value), reciprocal, quotient);
+    }
+  };
+
+  template <class Segment>
+  __device__ __forceinline__ int scale_at(const Segment& segment, int column) const {
+    return Fp8::scales_at(segment.width) + 4 * (column >> (__ffs(fp8.block) - 1));
+  }
+};
+
+// A segment of one row, as it was loaded.
+template <class Format, class Segment>
+struct Strip {
+  static constexpr int N = Segment::N;
+
+  typename Format::template Bits<N> bits[Segment::kDepth];
+
+  __device__ __forceinline__ void load(Format format, const Segment& segment,
+                                       const std::byte* row) {
+    segment.for_each([&](int d, int column) { bits[d] = format.load(segment, row, column); });
+  }
+
+  template <class To>
+  __device__ __forceinline__ void store(To to, const Segment& segment, std::byte* row,
+                                        float weight = 1) const {
+    segment.for_each([&](int d, int column) {
+      float values[N];
+      bits[d].widen(values);
+      for (int n = 0; n < N; ++n) values[n] *= weight;
+      to.store(segment, row, column, values);
+    });
+  }
+};
+
+// Calls `use(Tag<Segment>)` with N elements a vector if the arrays allow whole vectors. Otherwise
+// FP8, whose blocks need N, goes ragged, and floats go singly.
+template <int N, int kDepth, bool kHasFp8, class Use>
+__device__ __forceinline__ void with_segment(bool is_whole, Use use) {
+  if (is_whole) return use(Tag<Segment<N, kDepth>>{});
+  use(Tag<std::conditional_t<kHasFp8, Segment<N, 1, true>, Segment<1, 4>>>{});
+}
+
+// Calls `use(Tag<T>)` for the type that `element`, a float, names.
+template <class Use>
+auto with_float(Element element, Use use) {
+  if (element == Element::kBfloat16) return use(Tag<__nv_bfloat16>{});
+  if (element == Element::kFloat16) return use(Tag<__half>{});
+  return use(Tag<float>{});
+}
+
+}  // namespace jax_ep::gpu

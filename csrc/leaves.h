@@ -1,0 +1,68 @@
+// The arrays of a dispatch: where each lies in a tile, and what fills the rows that hold no token.
+#pragma once
+
+#include "csrc/calls.h"
+
+namespace jax_ep {
+
+// The bytes that a tile has of one leaf, if any.
+struct Span {
+  int at;        // In a staged token.
+  int64_t from;  // In the leaf's row.
+  int bytes;
+};
+
+// Of the rows, in a call that quantizes, and otherwise of tokens that are not cast.
+JAX_EP_WORKER Span span_of(const DispatchCall& call, const Tile& tile, int index) {
+  if (call.quantize && index == 1) {
+    const int64_t from = tile.column == 0 ? 0 : tile.column / call.fp8.block * sizeof(float);
+    return {Fp8::scales_at(tile.width), from, call.fp8.scales_bytes(tile.width)};
+  }
+  const Leaf& leaf = call.leaf[index];
+  const int size = call.quantize ? 1 : size_of(call.element);
+  const int64_t first = tile.column * size, begin = greater(leaf.at, first);
+  const int64_t end = lesser(leaf.at + leaf.row_bytes, first + tile.width * size);
+  if (end <= begin) return {};
+  return {static_cast<int>(begin - first), begin - leaf.at, static_cast<int>(end - begin)};
+}
+
+JAX_EP_WORKER const std::byte* own_span(const Leaf& leaf, const Span& span, int token) {
+  return leaf.x + token * leaf.row_bytes + span.from;
+}
+
+// Zeroes the padding and the tails, as team `team` of `teams`.
+template <class Team>
+JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team, int teams) {
+  if (!call.has_rows()) return;
+  const int groups = call.routing.local_experts;
+  const int tails = !call.zero_tail ? 0 : call.routing.batched ? groups : 1;
+  // A group's padding is one item, and its tail enough of them to occupy all teams.
+  const int parts = tails == 0 ? 1 : ceil_div(teams, tails);
+  for (int item = team; item < groups + tails * parts; item += teams) {
+    const bool is_tail = item >= groups;
+    const Gap gap = gaps[is_tail ? groups - 1 - (item - groups) / parts : item];
+    int64_t begin = greater(is_tail ? gap.tail : gap.padding, 0);
+    int64_t rows = lesser(is_tail ? gap.end : gap.tail, call.routing.capacity) - begin;
+    if (rows <= 0) continue;
+    if (is_tail) {
+      const int64_t part = (item - groups) % parts, each = ceil_div(static_cast<int>(rows), parts);
+      begin += part * each;
+      rows = lesser(each, rows - part * each);
+    }
+    for (int j = 0; rows > 0 && j < call.leaves; ++j) {
+      const Leaf& leaf = call.leaf[j];
+      Team::fill(leaf.rows + begin * leaf.row_bytes, rows * leaf.row_bytes, leaf.zero);
+    }
+  }
+}
+
+template <class Team>
+JAX_EP_WORKER void poison_results(const DispatchCall& call) {
+  const Routing& routing = call.routing;
+  for (int j = 0; call.has_rows() && j < call.leaves; ++j) {
+    Team::fill(call.leaf[j].rows, routing.capacity * call.leaf[j].row_bytes, call.leaf[j].poison);
+  }
+  if (call.probed) Team::fill(call.dots, sizeof(float) * routing.tokens * routing.top_k, kPoison);
+}
+
+}  // namespace jax_ep
