@@ -1,78 +1,178 @@
-"""jax-ep bench and jax-ep selftest. Nothing here depends on how fast anything is."""
+"""jax-ep bench, plot and selftest. Nothing here depends on how fast anything is."""
 
+import dataclasses
+import itertools
+import json
 import re
+import sys
 
 import jax
+import numpy as np
 import pytest
 
 import jax_ep
 from jax_ep._src import cli
-from jax_ep._src.bench import cases, timing
+from jax_ep._src.bench import cases, harness, run, timing
+from jax_ep._src.bench.floor import Floor
+from jax_ep._src.bench.options import Options
+from jax_ep._src.bench.report import Report, Result, Run
+from jax_ep._src.bench.routing import Shape
 from jax_ep._src.bench.workload import Workload
-from tests.commands import JAX_EP, needs_gpu, run
-from tests.job import Job
+from tests import commands, oracle
+from tests.commands import JAX_EP, ROOT, needs_gpu
 
 SMALL = ["--tokens", 20, "--hidden", 256, "--experts", 7, "--top-k", 2]
+GRANITE = str(ROOT / "benchmarks" / "granite.npz")
+PLATFORMS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
 
 
-def flags(platform):
+def launch(command, platform, *words):
     """On the CPU, optimising these small programs takes longer than running them."""
-    return {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if platform == "cpu" else {}
+    flags = {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if platform == "cpu" else {}
+    return commands.run(*JAX_EP, command, "--platform", platform, *SMALL, *words, **flags)
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=needs_gpu)])
-def test_it_prints_a_time_and_a_floor_for_every_case(platform):
-    output = run(
-        *JAX_EP,
-        "bench",
-        "-n",
-        2,
-        "--platform",
-        platform,
-        "--ranks-per-node",
-        1,
-        *SMALL,
-        **flags(platform),
-    )
-    assert re.search(r"sends [\d,]+ bytes between nodes.* and [\d,]+ of metadata", output)
+def main(*words):
+    return cli.main([str(word) for word in words])
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """For the benchmark in this process: short chains, single calls and little compiling."""
+    monkeypatch.setattr(timing, "_LOOP_SECONDS", 1e-9)
+    monkeypatch.setattr(Workload, "links", 2)
+    jit, options = harness.Harness.jit, {"xla_backend_optimization_level": 0}
+    monkeypatch.setattr(harness.Harness, "jit", lambda self, f, _=None: jit(self, f, options))
+
+
+def bench_here(path, names, num_sms=None):
+    shapes = [Shape("small", 160, 16, 2)]
+    run.main(Options(shapes, ["uniform"], [20], num_sms, "host", None, None, names, str(path)))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_bench_prints_writes_and_draws_its_figures(platform, tmp_path):
+    path, names = tmp_path / "out.json", ["--cases", "round-trip"] if platform == "cpu" else []
+    options = ["-n", 2, "--ranks-per-node", 1, "--json", path, "--plots", tmp_path / "plots"]
+    output = launch("bench", platform, *options, *names)
     assert f"backend {'host' if platform == 'cpu' else 'cuda'}" in output
-    for name in ["dispatch", "combine", "round trip", "forward + backward", "free exchange"]:
-        assert re.search(re.escape(name) + r"( +[\d,.]+){3}\n", output), output
+    assert re.search(r"between ranks.*between nodes.*\nround trip( +[\d,.]+){7}\n", output), output
+    report = json.loads(path.read_text())
+    assert report["versions"]["jax"] == jax.__version__
+    first = report["runs"][0]["results"][0]
+    assert first["counted_bytes"]["nodes"] > first["least_bytes"]["nodes"] > 0
+    assert (tmp_path / "plots" / "cases.png").stat().st_size
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=needs_gpu)])
+def test_every_case_is_right_and_moves_the_least_bytes(quickly, tmp_path):
+    bench_here(tmp_path / "out.json", [*cases.CASES, "host-cost"])
+    [only] = Report.read(tmp_path / "out.json").runs
+    results = {result.case: result for result in only.results}
+    assert list(results) == [*cases.CASES, "host-cost"]
+    for name in ("round-trip", "dispatch", "combine", "separate-plan", "zero-tail"):
+        assert results[name].counted_bytes == results[name].least_bytes != {}
+    both_ways, fp8_dispatch, plain = (
+        results[name].counted_bytes["ranks"] for name in ("fp8-wire", "fp8-dispatch", "round-trip")
+    )
+    assert both_ways < fp8_dispatch < plain
+
+
+def test_one_wrong_token_fails_each_case_and_the_others_go_on(quickly, monkeypatch, tmp_path):
+    def spoil(right):
+        return lambda x, *args, **options: right(x.at[3].set(x[4]), *args, **options)
+
+    monkeypatch.setattr(jax_ep, "plan_and_dispatch", spoil(jax_ep.plan_and_dispatch))
+    monkeypatch.setattr(jax_ep, "combine", spoil(jax_ep.combine))
+    wrong = ["dispatch", "combine", "fp8-dispatch", "fp8-wire", "round-trip", "backward"]
+    with pytest.raises(jax_ep.Error, match="these cases failed: backward, combine, dispatch"):
+        bench_here(tmp_path / "out.json", [*wrong, "xla"])
+    [only] = Report.read(tmp_path / "out.json").runs
+    assert [result.case for result in only.results] == ["xla"]
+    assert all("gave a wrong result on rank" in only.failures[name] for name in wrong)
+
+
+def test_a_sweep_sets_up_anew_and_outlives_deepep(quickly, monkeypatch, tmp_path, capsys):
+    (tmp_path / "deep_ep.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    bench_here(tmp_path / "out.json", ["deepep", "dispatch"], num_sms=[2, 1])
+    runs = Report.read(tmp_path / "out.json").runs
+    found = [(run.asked_sms, len(run.results), list(run.failures)) for run in runs]
+    assert found == [(2, 1, ["deepep"]), (1, 1, ["deepep"])]
+    assert re.search(r"\[2/2.*failed: DeepEP is timed beside", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.parametrize("routing", ["uniform", "one-rank", GRANITE])
+@pytest.mark.parametrize("ranks", [3, 8])
+def test_the_workload_agrees_with_the_oracle(routing, ranks):
+    work = Workload(ranks, 30, Shape("granite", 1024, 32, 8), routing)
+    plan = oracle.plan(work.ids[0], num_experts=32, capacity=work.capacity)
+    assert plan.kept.all()
+    tokens = np.arange(1, ranks * 30 + 1, dtype=np.float32).reshape(ranks, 30, 1)
+    wanted = oracle.dispatch(tokens, plan).ravel() - 1
+    np.testing.assert_array_equal(work.host_data().token_of_row, wanted)
+
+    owners, nodes = work.ids // work.local_experts, np.arange(ranks) // 2
+    everywhere = itertools.product(range(work.links), range(ranks), range(30))
+    crossings = sum(len(set(nodes[owners[where]]) - {nodes[where[1]]}) for where in everywhere)
+    assert work.crossings(nodes) == crossings / work.links
+    assert owners.any() == (routing != "one-rank")
+
+
+def test_uniform_routing_is_even_and_has_no_repeats():
+    ids = Workload(8, 512, Shape("granite", 1024, 32, 8)).ids
+    assert np.diff(np.sort(ids)).all()
+    np.testing.assert_allclose(np.bincount(ids.ravel()), ids.size / 32, rtol=0.05)
+
+
+def test_the_floor_counts_each_token_and_row_once():
+    floor = Floor(Workload(1, 10, Shape("small", 64, 8, 2)), rate=2.0, rows=20)
+    assert floor.seconds([128, 68]) == (10 * 128 + 20 * 128 + 10 * 128 + 20 * 68) / 2
+
+
+def test_plot_draws_the_sweeps_of_several_files(tmp_path):
+    base = Run(1, "small", 8, 4, 2, "uniform", 16, 40, 8, None, "cuda", 0, 4, 1, None)
+    base.results.append(Result("round-trip", "round trip", 2e-6, 1e-6))
+    for name in ("tokens", "num_sms"):
+        runs = [dataclasses.replace(base, **{name: value}) for value in (4, 8, 16)]
+        Report("a card", {}, {}, runs).write(tmp_path / f"{name}.json")
+    assert main("plot", *tmp_path.glob("*.json"), "--plots", tmp_path) == 0
+    assert {path.name for path in tmp_path.glob("*.png")} == {"tokens.png", "num_sms.png"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["bench", "--plots", "plots"], "plots need matplotlib"),
+        (["bench", "--json", "missing/out.json"], "--json cannot write"),
+        (["bench", "--routing", "even"], "pass one of"),
+        (["bench", "--shape", "mixtral", "--routing", GRANITE], "pass its model's --shape"),
+        (["selftest", "--shape", "mixtral", "--top-k", 9], "only 8 experts"),
+        (["plot", GRANITE], "is not a file that"),
+    ],
+)
+def test_a_wrong_flag_fails_before_any_rank_starts(words, message, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delattr(cli.launcher, "launch")
+    assert main(*words) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_selftest_passes_across_nodes_and_prints_the_bandwidth(platform):
-    options = ["-n", 3, "--platform", platform, "--ranks-per-node", 2]
-    output = run(*JAX_EP, "selftest", *options, *SMALL, **flags(platform))
+    output = launch("selftest", platform, "-n", 3, "--ranks-per-node", 2)
     assert re.search(
         r"3 ranks as 2 nodes.*were exact.*combine( +[\d,.]+){3}\n.*Passed", output, re.S
     )
 
 
-def test_selftest_joins_a_job_that_a_scheduler_started(monkeypatch, capsys):
-    joined = []
+def test_selftest_joins_a_schedulers_job_and_fails_on_one_wrong_value(quickly, monkeypatch, capsys):
+    joined, right = [], jax_ep.combine
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
     monkeypatch.setattr(jax.distributed, "initialize", lambda: joined.append(True))
-    monkeypatch.setattr(timing, "_LOOP_SECONDS", 1e-9)
-    assert cli.main(["selftest", *map(str, SMALL)]) == 0
-    assert joined
-    assert "8 ranks on cpu" in capsys.readouterr().out
-
-
-def test_selftest_fails_on_one_wrong_value(monkeypatch, capsys):
-    right = jax_ep.combine
-    monkeypatch.setattr(cli, "_join_cluster", lambda _: True)
     monkeypatch.setattr(jax_ep, "combine", lambda *args: right(*args).at[0, 5].add(1))
-    assert cli.main(["selftest", *map(str, SMALL)]) != 0
-    assert "got wrong values" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("index", range(5))
-def test_one_wrong_token_fails_the_case(monkeypatch, index):
-    job = Job("host", 2)
-    work = Workload(2, tokens=40, hidden=16, experts=4, top_k=2)
-    right = jax_ep.dispatch
-    monkeypatch.setattr(jax_ep, "dispatch", lambda x, *a, **k: right(x.at[3].set(x[4]), *a, **k))
-    monkeypatch.setattr(timing, "_LOOP_SECONDS", 1e-9)
-    with pytest.raises(jax_ep.Error, match="gave a wrong result on rank"):
-        timing.measure(job.mesh, cases.cases(work)[index], timing.on_ranks(job.mesh, work.data)())
+    assert main("selftest", *SMALL) != 0
+    printed = capsys.readouterr()
+    assert joined
+    assert "8 ranks" in printed.out
+    assert "got wrong values" in printed.err

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
+from jax_ep._src.bench import command, selftest
 from jax_ep._src.bench import options as bench_options
-from jax_ep._src.bench import selftest
 from jax_ep._src.errors import ArgumentError, Error
 from jax_ep._src.launch import launcher
 
@@ -58,7 +58,17 @@ def _parser() -> argparse.ArgumentParser:
         "checks the results that it times.",
     )
     _add_job_options(bench)
-    bench_options.add_to(bench)
+    bench_options.add_workload(bench)
+    bench_options.add_measurements(bench)
+
+    plot = commands.add_parser(
+        "plot",
+        allow_abbrev=False,
+        help="draw the figures that bench has written",
+        description="Draws the JSON of one or several runs of `jax-ep bench`. It needs no GPU.",
+    )
+    plot.add_argument("files", nargs="+", metavar="FILE", help="from `jax-ep bench --json`")
+    plot.add_argument("--plots", metavar="FOLDER", default=".", help="where to (default: here)")
 
     check = commands.add_parser(
         "selftest",
@@ -69,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         "GPU, it tests that job. Otherwise, or with -n, it starts ranks on this machine.",
     )
     _add_job_options(check)
-    bench_options.add_to(check)
+    bench_options.add_workload(check)
     return parser
 
 
@@ -86,22 +96,31 @@ def _join_cluster(platform: str) -> bool:
     return True
 
 
+def _launch(args: argparse.Namespace) -> int:
+    words = args.script[args.script[:1] == ["--"] :]
+    if not words:
+        raise ArgumentError("launch needs a script, as in `jax-ep launch -n 8 train.py`")
+    program = launcher.Program(words[0], args.module, words[1:])
+    return launcher.launch(program, args.ranks, args.platform)
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    options = bench_options.Options.from_arguments(args)
+    if args.ranks is None and _join_cluster(args.platform):
+        selftest.main(options)
+        return 0
+    program = launcher.Program(selftest.__name__, True, [options.to_json()])
+    return launcher.launch(program, args.ranks, args.platform)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        if args.command == "launch":
-            words = args.script[args.script[:1] == ["--"] :]
-            if not words:
-                raise ArgumentError("launch needs a script, as in `jax-ep launch -n 8 train.py`")
-            program = launcher.Program(words[0], args.module, words[1:])
-        else:
-            options = bench_options.Options.from_arguments(args)
-            if args.command == "selftest" and args.ranks is None and _join_cluster(args.platform):
-                selftest.main(options)
-                return 0
-            module = {"bench": "run", "selftest": "selftest"}[args.command]
-            program = launcher.Program(f"jax_ep._src.bench.{module}", True, [options.to_json()])
-        return launcher.launch(program, args.ranks, args.platform)
+        if args.command == "plot":
+            command.plot(args.files, args.plots)
+            return 0
+        commands = {"launch": _launch, "bench": command.bench, "selftest": _selftest}
+        return commands[args.command](args)
     except Error as error:
         print(f"jax-ep: {error}", file=sys.stderr)
         return 2

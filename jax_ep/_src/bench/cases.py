@@ -1,7 +1,8 @@
-"""What is timed, and how its result is checked. Each function runs on one rank, in `shard_map`."""
+"""What is timed. Each function runs on one rank, in `shard_map`."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jax_ep
-from jax_ep._src.bench.workload import AXIS, CHAIN, Data, Workload
+from jax_ep._src.bench import accuracy
+from jax_ep._src.bench.workload import AXIS, Data, Workload, own_values
 
 # (x, ids, weights) -> y, through experts that do nothing.
 Layer = Callable[[Array, Array, Array], Array]
@@ -18,43 +20,41 @@ Layer = Callable[[Array, Array, Array], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    name: str
-    # (data, what `prepare` made) -> the result of CHAIN dependent calls.
+    title: str
+    # (data, what `prepare` made) -> the result of a chain of dependent calls.
     run: Callable[[Data, Any], Any]
-    # (data, result) -> the relative error.
+    # (data, result) -> a number that must not pass the tolerance.
     error: Callable[[Data, Any], Array]
     tolerance: float
-    # How many times a call moves the floor's bytes.
-    ways: int
-    prepare: Callable[[Data], Any] = lambda data: None
+    # For each exchange of a call, the bytes of a row in memory, and of a token on its way.
+    stored: tuple[int, ...] = ()
+    sent: tuple[int, ...] = ()
+    prepare: Callable[[Data], Any] | None = None
 
 
-def _relative_error(found: Any, wanted: Any) -> Array:
-    """The largest among the rows of the leaves, so that one wrong token shows."""
-
-    def worst(a: Array, b: Array) -> Array:
-        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        scale = jnp.linalg.norm(b, axis=1)
-        return (jnp.linalg.norm(a - b, axis=1) / jnp.maximum(scale, 0.01 * scale.mean())).max()
-
-    return jnp.stack(jax.tree.leaves(jax.tree.map(worst, found, wanted))).max()
+def bfloat16_bytes(work: Workload) -> int:
+    return 2 * work.shape.hidden
 
 
-def _after(previous: Array, value: Array) -> Array:
-    """`value`, made to depend on `previous` in a way that XLA cannot see through."""
-    return jnp.where(previous[0, 0] == 2.0**100, -value, value)
+def fp8_bytes(work: Workload) -> int:
+    return work.shape.hidden + 4 * math.ceil(work.shape.hidden / accuracy.FP8_BLOCK)
 
 
-def _plan(work: Workload, ids: Array) -> jax_ep.Plan:
-    return jax_ep.plan(ids, num_experts=work.experts, axis_name=AXIS, capacity=work.capacity)
+def plan_options(work: Workload) -> dict[str, Any]:
+    return {"num_experts": work.shape.experts, "axis_name": AXIS, "capacity": work.capacity}
 
 
 def our_layer(
-    work: Workload, x: Array, ids: Array, weights: Array, zero_tail: bool = False
+    work: Workload, x: Array, ids: Array, weights: Array, zero_tail: bool = False, wire: Any = None
 ) -> Array:
-    plan = _plan(work, ids)
-    rows = jax_ep.dispatch(x, plan, zero_tail=zero_tail)
-    return jax_ep.combine(rows, plan, weights, zero_tail=zero_tail)
+    options: dict[str, Any] = {"zero_tail": zero_tail, "wire": wire}
+    rows, plan = jax_ep.plan_and_dispatch(x, ids, **plan_options(work), **options)
+    return jax_ep.combine(rows, plan, weights, **options)
+
+
+def _separate_layer(work: Workload, x: Array, ids: Array, weights: Array) -> Array:
+    plan = jax_ep.plan(ids, **plan_options(work))
+    return jax_ep.combine(jax_ep.dispatch(x, plan, zero_tail=False), plan, weights)
 
 
 def _xla_layer(x: Array, ids: Array, weights: Array) -> Array:
@@ -67,96 +67,118 @@ def _xla_layer(x: Array, ids: Array, weights: Array) -> Array:
     return (chosen.astype(jnp.float32) * weights[..., None]).sum(1).astype(x.dtype)
 
 
-def _exact_layer(x: Array, ids: Array, weights: Array) -> Array:
-    return x.astype(jnp.float32) * weights.sum(1, keepdims=True)
+def _after(previous: Array, value: Array) -> Array:
+    """`value`, made to depend on all of `previous`. It costs a small kernel."""
+    first = lax.optimization_barrier(previous)[0, 0].astype(jnp.float32)
+    return jnp.where(first == 2.0**100, -value, value)
 
 
-def _forward_chain(layer: Layer, data: Data) -> Array:
-    x = data.x
-    for ids, weights in zip(data.ids, data.weights, strict=True):
-        x = lax.optimization_barrier(layer(x, ids, weights))
-    return x
-
-
-def _backward_chain(layer: Layer, data: Data) -> tuple[Array, list[Array]]:
-    """Each link is a forward and a backward pass; the next starts from its gradient."""
-    x, weight_gradients = data.x, []
-    for ids, weights in zip(data.ids, data.weights, strict=True):
-        y, pull_back = jax.vjp(lambda x, weights, ids=ids: layer(x, ids, weights), x, weights)
-        x, gradient = lax.optimization_barrier(pull_back(lax.optimization_barrier(y)))
-        weight_gradients.append(gradient)
-    return x, weight_gradients
-
-
-def _chain_case(name: str, chain: Callable[[Layer, Data], Any], layer: Layer, ways: int) -> Case:
-    def error(data: Data, result: Any) -> Array:
-        return _relative_error(result, chain(_exact_layer, data))
-
-    # Each way rounds to bfloat16, whose unit roundoff is 2^-8.
-    return Case(name, lambda data, _: chain(layer, data), error, CHAIN * ways * 2.0**-8, ways)
-
-
-def _dispatch_case(work: Workload) -> Case:
+def _round_trips(work: Workload, title: str, layer: Layer) -> Case:
     def run(data: Data, _: None) -> Array:
-        rows = data.x
-        for ids in data.ids:
-            rows = jax_ep.dispatch(data.x, _plan(work, _after(rows, ids)), zero_tail=False)
+        x = data.x
+        for ids, weights in zip(data.ids, data.weights, strict=True):
+            x = lax.optimization_barrier(layer(x, ids, weights))
+        return x
+
+    ways = (bfloat16_bytes(work),) * 2
+    return Case(title, run, accuracy.of_round_trips, 2 * work.links * accuracy.BFLOAT16, ways, ways)
+
+
+def _gradients(work: Workload, title: str, layer: Layer) -> Case:
+    def run(data: Data, _: None) -> tuple[Array, list[Array]]:
+        """Each link is a forward and a backward pass; the next starts from its gradient."""
+        x, weight_gradients = data.x, []
+        for ids, weights in zip(data.ids, data.weights, strict=True):
+            y, pull_back = jax.vjp(lambda x, weights, ids=ids: layer(x, ids, weights), x, weights)
+            x, gradient = lax.optimization_barrier(pull_back(lax.optimization_barrier(y)))
+            weight_gradients.append(gradient)
+        return x, weight_gradients
+
+    ways = (bfloat16_bytes(work),) * 4
+    return Case(title, run, accuracy.of_gradients, 4 * work.links * accuracy.BFLOAT16, ways, ways)
+
+
+def _dispatch(work: Workload) -> Case:
+    def run(data: Data, _: None) -> Array:
+        rows = None
+        for ids in reversed(data.ids):
+            ids = ids if rows is None else _after(rows, ids)
+            rows = jax_ep.plan_and_dispatch(data.x, ids, **plan_options(work), zero_tail=False)[0]
+        assert rows is not None
         return rows
 
-    def error(_: Data, rows: Array) -> Array:
-        wanted, in_use = work.expected_rows()
-        return ((rows[: len(wanted)] != wanted).any(1) & in_use).mean()
-
-    return Case("plan + dispatch", run, error, 0, 1)
+    way = (bfloat16_bytes(work),)
+    return Case("plan + dispatch", run, accuracy.of_dispatch, 0, way, way)
 
 
-def _combine_case(work: Workload) -> Case:
-    def gain(expert: Array) -> Array:
-        return 2.0 ** (expert % 3)
+def _expert_output(work: Workload) -> Array:
+    return own_values(work.capacity, work.shape.hidden)
 
-    def prepare(data: Data) -> tuple[Array, jax_ep.Plan]:
-        plan = _plan(work, data.ids[0])
-        expert = plan.row_expert + lax.axis_index(AXIS) * work.local_experts
-        return jax_ep.dispatch(data.x, plan) * gain(expert)[:, None].astype(jnp.bfloat16), plan
 
-    def run(data: Data, prepared: tuple[Array, jax_ep.Plan]) -> Array:
-        y = data.x
-        for weights in data.weights:
-            y = jax_ep.combine(*prepared, _after(y, weights))
+def _combine(work: Workload) -> Case:
+    def prepare(data: Data) -> tuple[Array, list[jax_ep.Plan]]:
+        return _expert_output(work), [jax_ep.plan(ids, **plan_options(work)) for ids in data.ids]
+
+    def run(data: Data, prepared: tuple[Array, list[jax_ep.Plan]]) -> Array:
+        (rows, plans), y = prepared, None
+        for plan, weights in zip(plans, data.weights, strict=True):
+            y = jax_ep.combine(rows, plan, weights if y is None else _after(y, weights))
+        assert y is not None
         return y
 
-    def error(data: Data, y: Array) -> Array:
-        ids = data.ids[0]
-        return _relative_error(y, _exact_layer(data.x, ids, data.weights[-1] * gain(ids)))
-
-    return Case("combine", run, error, 2 * 2.0**-8, 1, prepare)
+    way = (bfloat16_bytes(work),)
+    return Case("combine", run, accuracy.of_combine, 2 * accuracy.BFLOAT16, way, way, prepare)
 
 
-def copy_case(work: Workload) -> Case:
-    """Reads and writes the floor's bytes in all."""
+def _fp8_dispatch(work: Workload) -> Case:
+    def run(data: Data, rows: Array) -> tuple[Array, Array, Array]:
+        x, received = data.x, []
+        for ids, weights in zip(data.ids, data.weights, strict=True):
+            quantized, plan = jax_ep.plan_and_dispatch(
+                x, ids, **plan_options(work), zero_tail=False, quantize=jax_ep.Fp8()
+            )
+            received.append(quantized)
+            # A kernel of ours makes the rows with the plan. XLA would leave unused ones out.
+            if jax_ep.info().backend == "xla":
+                weights = _after(quantized.values, _after(quantized.scales, weights))
+            x = jax_ep.combine(rows, plan, weights)
+        return received[0].values, received[0].scales, x
 
-    def prepare(data: Data) -> Array:
-        return jnp.resize(lax.bitcast_convert_type(data.x, jnp.uint16), (work.floor_bytes // 4,))
+    ways = (fp8_bytes(work), bfloat16_bytes(work))
+    case = Case("round trip, FP8 dispatch", run, accuracy.of_quantized, accuracy.FP8, ways, ways)
+    return dataclasses.replace(case, prepare=lambda _: _expert_output(work))
 
-    def run(_: Data, words: Array) -> Array:
-        for _link in range(CHAIN):
-            words = lax.optimization_barrier(words + 1)
-        return words
 
-    return Case(
-        "copy", run, lambda data, words: (words != prepare(data) + CHAIN).mean(), 0, 1, prepare
+def _fp8_wire(work: Workload) -> Case:
+    layer = functools.partial(our_layer, work, wire=jax_ep.Fp8())
+    # The roundings' worst case would let any result pass, so they count as independent.
+    return dataclasses.replace(
+        _round_trips(work, "round trip, FP8 both ways", layer),
+        tolerance=math.sqrt(2 * work.links) * accuracy.FP8,
+        sent=(fp8_bytes(work),) * 2,
     )
 
 
-def cases(work: Workload) -> list[Case]:
-    ours = functools.partial(our_layer, work)
-    zeroing = functools.partial(ours, zero_tail=True)
-    return [
-        _dispatch_case(work),
-        _combine_case(work),
-        _chain_case("round trip", _forward_chain, ours, 2),
-        _chain_case("round trip, tail zeroed", _forward_chain, zeroing, 2),
-        _chain_case("forward + backward", _backward_chain, ours, 4),
-        _chain_case("XLA round trip, free exchange", _forward_chain, _xla_layer, 2),
-        _chain_case("XLA forward + backward, free exchange", _backward_chain, _xla_layer, 4),
-    ]
+def _baseline(case: Case) -> Case:
+    return dataclasses.replace(case, title=f"XLA {case.title}, free exchange", sent=())
+
+
+# By the names that `--cases` takes.
+CASES: dict[str, Callable[[Workload], Case]] = {
+    "round-trip": lambda work: _round_trips(work, "round trip", functools.partial(our_layer, work)),
+    "dispatch": _dispatch,
+    "combine": _combine,
+    "separate-plan": lambda work: _round_trips(
+        work, "round trip, separate plan", functools.partial(_separate_layer, work)
+    ),
+    "zero-tail": lambda work: _round_trips(
+        work, "round trip, tail zeroed", functools.partial(our_layer, work, zero_tail=True)
+    ),
+    "fp8-dispatch": _fp8_dispatch,
+    "fp8-wire": _fp8_wire,
+    "backward": lambda work: _gradients(
+        work, "forward + backward", functools.partial(our_layer, work)
+    ),
+    "xla": lambda work: _baseline(_round_trips(work, "round trip", _xla_layer)),
+    "xla-backward": lambda work: _baseline(_gradients(work, "forward + backward", _xla_layer)),
+}

@@ -1,11 +1,25 @@
-"""The benchmark's flags, which the launcher hands on to each rank."""
+"""The flags of `bench` and `selftest`, which the launcher hands on to each rank."""
 
 import argparse
 import dataclasses
 import json
+from typing import Any
 
+from jax_ep._src.bench import routing
+from jax_ep._src.bench.cases import CASES
+from jax_ep._src.bench.routing import Shape
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.settings import BACKENDS
+
+# H, E and K.
+_MODELS = {
+    "deepseek": (7168, 256, 8),
+    "mixtral": (4096, 8, 2),
+    "qwen3": (2048, 128, 8),
+    "gpt-oss": (2880, 128, 4),
+    "granite": (1024, 32, 8),
+}
+_CASES = [*CASES, "host-cost", "deepep"]
 
 
 def positive(text: str) -> int:
@@ -14,36 +28,62 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--tokens", type=positive, help="tokens a rank (default: 4096, or 16 on the CPU)")
-    add("--hidden", type=positive, default=7168, help="width of a token (default: %(default)s)")
-    add("--experts", type=positive, default=256, help="experts in all (default: %(default)s)")
-    add("--top-k", type=positive, default=8, help="choices a token (default: %(default)s)")
+def add_workload(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to run; every combination of the lists runs").add_argument
+    add("--shape", nargs="+", choices=_MODELS, default=["deepseek"], help="(default: deepseek)")
+    add("--hidden", type=positive, help="replaces the shape's width of a token")
+    add("--experts", type=positive, help="replaces the shape's experts in all")
+    add("--top-k", type=positive, help="replaces the shape's choices a token")
+    add("--routing", nargs="+", default=["uniform"], help="uniform (default), one-rank or an .npz")
+    add("--tokens", nargs="+", type=positive, help="a rank (default: 4096, or 16 on the CPU)")
+    add("--num-sms", nargs="+", type=positive, help="as for jax_ep.init")
     add("--backend", choices=BACKENDS, default="auto", help="as for jax_ep.init")
     add("--ranks-per-node", type=positive, help="as for jax_ep.init: emulates several nodes")
     add("--queue-pairs", type=positive, help="as for jax_ep.init")
-    add("--num-sms", type=positive, help="as for jax_ep.init")
+
+
+def add_measurements(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to report").add_argument
+    cases = f"any of {', '.join(_CASES)} (default: all)"
+    add("--cases", nargs="+", choices=_CASES, default=_CASES, metavar="CASE", help=cases)
+    add("--json", metavar="FILE", help="write the settings and every figure here")
+    add("--plots", metavar="FOLDER", help="draw plots here; needs matplotlib")
+
+
+def _shape(name: str, args: argparse.Namespace) -> Shape:
+    given = (args.hidden, args.experts, args.top_k)
+    sizes = [mine or usual for mine, usual in zip(given, _MODELS[name], strict=True)]
+    shape = Shape(name if tuple(sizes) == _MODELS[name] else f"modified {name}", *sizes)
+    if shape.top_k > shape.experts:
+        raise ArgumentError(f"--top-k is {shape.top_k} but there are only {shape.experts} experts")
+    for path in args.routing:
+        if path not in routing.RULES:
+            routing.recorded(path, shape)
+    return shape
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    tokens: int | None
-    hidden: int
-    experts: int
-    top_k: int
+    shapes: list[Shape]
+    routing: list[str]
+    tokens: list[int] | None
+    num_sms: list[int] | None
     backend: str
     ranks_per_node: int | None
     queue_pairs: int | None
-    num_sms: int | None
+    cases: list[str] = dataclasses.field(default_factory=list)
+    json: str | None = None
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> "Options":
-        if args.top_k > args.experts:
-            raise ArgumentError(
-                f"--top-k is {args.top_k} but there are only {args.experts} experts"
-            )
-        return cls(**{field.name: getattr(args, field.name) for field in dataclasses.fields(cls)})
+        names = {field.name for field in dataclasses.fields(cls)} & vars(args).keys()
+        shapes = [_shape(name, args) for name in args.shape]
+        return cls(shapes, **{name: getattr(args, name) for name in names})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Options":
+        fields: dict[str, Any] = json.loads(text)
+        return cls([Shape(*shape) for shape in fields.pop("shapes")], **fields)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

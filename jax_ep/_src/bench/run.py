@@ -1,35 +1,131 @@
-"""What each rank of `jax-ep bench` runs. The table grows by a line as each is measured."""
+"""What each rank of `jax-ep bench` runs. The table and the JSON grow as each case is measured."""
 
+import dataclasses
 import functools
+import importlib.metadata
+import importlib.util
+import platform
+from collections.abc import Callable
+
+import jax
 
 import jax_ep
-from jax_ep._src import runtime
-from jax_ep._src.bench import cases, session, timing, traffic
+from jax_ep._src.bench import cases, floor, peers, session, table, timing, traffic
+from jax_ep._src.bench.floor import Floor
+from jax_ep._src.bench.harness import Harness
 from jax_ep._src.bench.options import Options
-from jax_ep._src.bench.session import show
+from jax_ep._src.bench.peers import show
+from jax_ep._src.bench.report import Report, Result, Run
+from jax_ep._src.errors import StateError
+
+# The ranks meet after compiling, so a longer wait means that one is stuck.
+_TIMEOUT_SECONDS = 30
+
+
+def _version(package: str) -> str | None:
+    found = importlib.metadata.distributions(name=package)
+    return next((distribution.version for distribution in found), None)
+
+
+def _empty_report(options: Options) -> Report:
+    device = jax.devices()[0]
+    versions = {name: _version(name) for name in ("jax-ep", "jax", "jaxlib", "deep_ep")}
+    versions |= {"python": platform.python_version(), "platform": device.client.platform_version}
+    return Report(device.device_kind, versions, dataclasses.asdict(options))
+
+
+def _time_case(harness: Harness, least_time: Floor, name: str) -> Result:
+    work = harness.work
+    case = cases.CASES[name](work)
+    table.show_title(case.title)
+    chain = harness.chain(case)
+    result = Result(name, case.title, harness.seconds(case, chain), least_time.seconds(case.stored))
+    least = traffic.least(work, case) if case.sent else {}
+    result.least_bytes.update(least)
+    if least and jax_ep.info().backend != "xla":
+        counted = traffic.counted(work, chain)
+        result.counted_bytes.update({border: counted[border] for border in least})
+    return result
+
+
+def _time_host(harness: Harness) -> Result:
+    title, data = "the host's cost of a jitted round trip", harness.data
+    table.show_title(title)
+    layer = harness.jit(functools.partial(cases.our_layer, harness.work))
+    seconds = timing.host_cost(lambda: layer(data.x, data.ids[0], data.weights[0]))
+    jax_ep.check()
+    return Result("host-cost", title, seconds)
+
+
+class _Bench:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.report = _empty_report(options)
+        self.floors: list[Floor] = []  # One for each run.
+
+    def _save(self) -> None:
+        if self.options.json and jax.process_index() == 0:
+            self.report.write(self.options.json)
+
+    def _record(self, run: Run, result: Result) -> None:
+        run.results.append(result)
+        table.show_figures(run, result)
+        self._save()
+
+    def _try(self, run: Run, name: str, step: Callable[[], None], kind: type[Exception]) -> None:
+        if reason := peers.attempt(step, kind):
+            run.failures[name] = reason
+            show(f"failed: {reason}")
+            self._save()
+
+    def time_ours(self, harness: Harness, run: Run) -> None:
+        is_known = self.floors and self.floors[-1].work is harness.work
+        least_time = self.floors[-1] if is_known else floor.measure(harness)
+        run.copy_bytes_per_second = run.ranks * least_time.rate
+        self.floors.append(least_time)
+        self.report.runs.append(run)
+        show(f"the floor is a copy at {run.copy_bytes_per_second / 1e9:,.1f} GB/s in all")
+        table.show_heading(run)
+
+        def measure(name: str) -> None:
+            is_host = name == "host-cost"
+            result = _time_host(harness) if is_host else _time_case(harness, least_time, name)
+            self._record(run, result)
+
+        for name in self.options.cases:
+            if name != "deepep":
+                self._try(run, name, functools.partial(measure, name), jax_ep.Error)
+
+    def time_deepep(self) -> None:
+        if importlib.util.find_spec("deep_ep") is None:
+            show("\nDeepEP was not timed, since deep_ep is not installed.")
+            return
+
+        def measure(run: Run, least_time: Floor) -> None:
+            if run.backend != "cuda" or run.num_nodes != 1:
+                raise StateError("DeepEP is timed beside the cuda backend, within one node")
+            from jax_ep._src.bench.deepep import compare
+
+            for title, stored, seconds in compare.times(least_time.work, run.num_sms or 0):
+                table.show_title(title)
+                floor_seconds = least_time.seconds(stored) if stored else None
+                self._record(run, Result("deepep", title, seconds, floor_seconds))
+
+        for run, least_time in zip(self.report.runs, self.floors, strict=True):
+            show(f"\nDeepEP: {run.describe()}, T = {run.tokens}, {run.num_sms} SMs")
+            self._try(run, "deepep", functools.partial(measure, run, least_time), Exception)
 
 
 def main(options: Options) -> None:
-    mesh, work, data = session.set_up(options)
-    show(f"\n{'one call on all ranks':<40}{'time, us':>12}{'floor, us':>12}{'x floor':>10}")
-    one_way = timing.measure(mesh, cases.copy_case(work), data)
-    for case in cases.cases(work):
-        seconds, floor = timing.measure(mesh, case, data), case.ways * one_way
-        show(f"{case.name:<40}{seconds * 1e6:>12,.1f}{floor * 1e6:>12,.1f}{seconds / floor:>10.2f}")
-
-    layer = timing.on_ranks(mesh, functools.partial(cases.our_layer, work))
-    cost = timing.host_cost(lambda: layer(data.x, data.ids[0], data.weights[0]))
-    rate = work.ranks * work.floor_bytes / one_way
-    show(f"\nThe floor is a copy of the bytes in and out, at {rate / 1e9:,.0f} GB/s in all.")
-    show(f"One jitted round trip costs the host {cost * 1e6:,.0f} us. All results were checked.")
-    if session.spans_nodes():
-        counted = traffic.counted_between_nodes(mesh, work, data)
-        least = 2 * traffic.least_bytes(work, data, runtime.nodes_of_ranks())
-        show(
-            f"A round trip sends {counted:,} bytes between nodes: {least:,} for each token once a "
-            f"node each way, and {counted - least:,} of metadata."
-        )
-    jax_ep.finalize()
+    bench = _Bench(options)
+    session.for_each_run(options, bench.time_ours, _TIMEOUT_SECONDS)
+    # Last, since its kernels end a wait with a trap, after which the process has no GPU.
+    if "deepep" in options.cases:
+        bench.time_deepep()
+    if failed := {name for run in bench.report.runs for name in run.failures} - {"deepep"}:
+        peers.from_all()  # The launcher ends all ranks when one fails, and rank 0 may be writing.
+        raise StateError(f"these cases failed: {', '.join(sorted(failed))}")
+    show("\nEvery timed chain's result was checked.")
 
 
 if __name__ == "__main__":

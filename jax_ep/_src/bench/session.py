@@ -1,63 +1,78 @@
-"""What `jax-ep bench` and `jax-ep selftest` do first on each rank. Rank 0 does the printing."""
+"""Takes a rank of `jax-ep bench` or `jax-ep selftest` through every combination of the flags."""
 
-import json
+import dataclasses
+import itertools
+import pathlib
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src.bench import timing
+from jax_ep._src.bench.harness import Harness
 from jax_ep._src.bench.options import Options
-from jax_ep._src.bench.workload import AXIS, Data, Workload
+from jax_ep._src.bench.peers import show
+from jax_ep._src.bench.report import Run
+from jax_ep._src.bench.workload import AXIS, Workload
 
 
-def show(line: str) -> None:
-    if jax.process_index() == 0:
-        print(line, flush=True)
-
-
-def spans_nodes() -> bool:
-    return (jax_ep.info().num_nodes or 1) > 1
-
-
-def set_up(options: Options) -> tuple[Mesh, Workload, Data]:
-    devices = jax.devices()
-    mesh = Mesh(np.array(devices), (AXIS,))
-    tokens = options.tokens or (16 if devices[0].platform == "cpu" else 4096)
-    work = Workload(len(devices), tokens, options.hidden, options.experts, options.top_k)
+def _init(options: Options, harness: Harness, num_sms: int | None, timeout: float) -> Run:
+    work = harness.work
     jax_ep.init(
-        mesh,
+        harness.mesh,
         AXIS,
-        max_tokens=tokens,
-        hidden=work.hidden,
-        top_k=work.top_k,
+        max_tokens=work.tokens,
+        hidden=work.shape.hidden,
+        top_k=work.shape.top_k,
         backend=options.backend,
         ranks_per_node=options.ranks_per_node,
-        num_sms=options.num_sms,
+        num_sms=num_sms,
         queue_pairs=options.queue_pairs,
+        timeout=timeout,
+    )
+    info, routing = jax_ep.info(), pathlib.Path(work.routing).name
+    return Run(
+        work.ranks,
+        *work.shape,
+        routing=routing,
+        tokens=work.tokens,
+        capacity=work.capacity,
+        links=work.links,
+        asked_sms=num_sms,
+        **{f.name: getattr(info, f.name) for f in dataclasses.fields(Run) if hasattr(info, f.name)},
     )
 
-    info = jax_ep.info()
-    nodes = f" as {info.num_nodes} nodes" if spans_nodes() else ""
-    device = devices[0].device_kind
-    ranks = "1 rank" if work.ranks == 1 else f"{work.ranks} ranks"
-    show(f"{ranks}{nodes} on {device}, JAX {jax.__version__}, backend {info.backend}")
-    show(
-        f"T = {work.tokens}, H = {work.hidden}, E = {work.experts}, K = {work.top_k}, bfloat16, "
-        f"uniform routing, capacity {work.capacity}"
-    )
-    sms = f", {info.num_sms} SMs" if info.num_sms else ""
-    queues = f", {info.queue_pairs} queue pairs a peer" if info.queue_pairs else ""
-    show(f"a rank takes {info.buffer_bytes / 1e6:.1f} MB of buffer{sms}{queues}")
-    return mesh, work, timing.on_ranks(mesh, work.data)()
+
+def _show_settings(run: Run) -> None:
+    sms = f", {run.num_sms} SMs" if run.num_sms else ""
+    queues = f", {run.queue_pairs} queue pairs a peer" if run.queue_pairs else ""
+    show(f"{run.describe()}, T = {run.tokens}, capacity {run.capacity}")
+    show(f"backend {run.backend}: {run.buffer_bytes / 1e6:,.1f} MB of buffer a rank{sms}{queues}")
+
+
+def for_each_run(options: Options, visit: Callable[[Harness, Run], None], timeout: float) -> None:
+    """Calls `visit` between `init` and `finalize`. A sweep of SMs keeps its harness."""
+    device, start = jax.devices()[0], time.monotonic()
+    show(f"{device.device_kind}, JAX {jax.__version__}, bfloat16 tokens")
+    counts = options.tokens or [16 if device.platform == "cpu" else 4096]
+    workloads = list(itertools.product(options.shapes, options.routing, counts))
+    sms: Sequence[int | None] = options.num_sms or (None,)
+    numbers, total = itertools.count(1), len(workloads) * len(sms)
+    for shape, routing, tokens in workloads:
+        harness = Harness(Workload(jax.device_count(), tokens, shape, routing))
+        for num_sms in sms:
+            show(f"\n[{next(numbers)}/{total}, {time.monotonic() - start:.0f} s] ", end="")
+            run = _init(options, harness, num_sms, timeout)
+            _show_settings(run)
+            visit(harness, run)
+            jax_ep.finalize()
+        del harness  # The next one needs its memory.
 
 
 def run_as_rank(main: Callable[[Options], None]) -> None:
     """For a module that the launcher has started."""
     try:
-        main(Options(**json.loads(sys.argv[1])))
+        main(Options.from_json(sys.argv[1]))
     except jax_ep.Error as error:
         sys.exit(str(error))

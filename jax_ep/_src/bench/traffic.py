@@ -1,33 +1,40 @@
-"""The bytes that cross between ranks and between nodes."""
+"""The bytes that cross between ranks and between nodes, in one call on all ranks."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
+import jax_ep
 from jax_ep._src import runtime
-from jax_ep._src.bench import cases, timing
-from jax_ep._src.bench.workload import Data, Workload
+from jax_ep._src.bench.cases import Case
+from jax_ep._src.bench.peers import from_all
+from jax_ep._src.bench.workload import Workload
 
 
-def least_bytes(work: Workload, data: Data, places: Sequence[int]) -> int:
-    """One way for all ranks, if a token goes once to each other place that wants it.
-
-    `places` has each rank's. The routing is the chain's first.
-    """
-    place_of, crossings = np.array(places), 0
-    for shard in data.ids[0].addressable_shards:
-        home = place_of[(shard.index[0].start or 0) // work.tokens]
-        wanted = place_of[np.asarray(shard.data) // work.local_experts]
-        crossings += sum(int((wanted == place).any(1).sum()) for place in set(places) - {home})
-    return sum(timing.from_all(crossings)) * work.hidden * 2
+def spans_nodes() -> bool:
+    return (jax_ep.info().num_nodes or 1) > 1
 
 
-def counted_between_nodes(mesh: Mesh, work: Workload, data: Data) -> int:
-    """For a round trip with that routing on all ranks, as the kernels count it."""
-    layer = timing.on_ranks(mesh, functools.partial(cases.our_layer, work))
-    before = runtime.bytes_between_nodes()
-    jax.block_until_ready(layer(data.x, data.ids[0], data.weights[0]))
-    return sum(timing.from_all(runtime.bytes_between_nodes() - before))
+def least(work: Workload, case: Case) -> dict[str, float]:
+    """For each border that the job has, if a token crosses once to each place that wants it."""
+    places = {"ranks": list(range(work.ranks))} if work.ranks > 1 else {}
+    if spans_nodes():
+        places["nodes"] = runtime.nodes_of_ranks()
+    return {border: work.crossings(places[border]) * sum(case.sent) for border in places}
+
+
+def _counters() -> np.ndarray:
+    """Those of all processes. A rank may be counted for a peer's call, so all must have ended."""
+    from_all()
+    mine = (runtime.bytes_between_ranks(), runtime.bytes_between_nodes())
+    return np.sum(from_all(mine), 0)
+
+
+def counted(work: Workload, chain: Callable[[], Any]) -> dict[str, float]:
+    """As the kernels count them: the mean over the links of a chain."""
+    before = _counters()
+    jax.block_until_ready(chain())
+    ranks, nodes = ((_counters() - before) / work.links).tolist()
+    return {"ranks": ranks, "nodes": nodes}
