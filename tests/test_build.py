@@ -26,7 +26,7 @@ def reloading():
 def test_the_cuda_module_imports_with_no_gpu_and_says_so_when_used():
     code = "import _jax_ep_cuda as m; print(len(m.handlers()), 'handlers'); m.describe(0)"
     output = run(sys.executable, "-c", code, status=1, CUDA_VISIBLE_DEVICES="")
-    assert "4 handlers" in output
+    assert "11 handlers" in output
     assert "RuntimeError: selecting the GPU" in output
 
 
@@ -39,7 +39,7 @@ def test_the_nvshmem_module_imports_with_no_gpu():
     pytest.importorskip("cuda.pathfinder", reason="nvshmem4py is not installed")
     code = "from jax_ep._src import nvshmem; print(len(nvshmem._load()[1].handlers()), 'handlers')"
     output = run(sys.executable, "-c", code, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    assert "4 handlers" in output
+    assert "11 handlers" in output
 
 
 def test_a_build_without_cuda_says_how_to_get_it(monkeypatch, reloading):

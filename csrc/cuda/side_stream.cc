@@ -1,0 +1,106 @@
+// A matmul takes every SM that is free, and it would be running before the side stream had woken
+// from its wait. So whenever a call is next in line, the caller's stream waits for that call's
+// `before` event. This costs it no more than the wake-up, and our kernel gets its SMs first.
+#include "csrc/cuda/side_stream.h"
+
+#include <algorithm>
+#include <map>
+
+#include "csrc/cuda/launch.h"
+
+namespace jax_ep::gpu {
+namespace {
+
+void record(cudaEvent_t event, backend::Stream stream) {
+  check(cudaEventRecord(event, static_cast<cudaStream_t>(stream)), "recording an event");
+}
+
+// It waits for the event's latest record, so the event may be recorded again at once.
+void wait(backend::Stream stream, cudaEvent_t event) {
+  check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), event, 0), "ordering two streams");
+}
+
+}  // namespace
+
+// Never destroyed, since the caller's threads may outlive static destructors.
+SideStream& SideStream::of(int device) {
+  static auto* mutex = new std::mutex;
+  static auto* streams = new std::map<int, SideStream*>;
+  const std::lock_guard lock(*mutex);
+  SideStream*& stream = (*streams)[device];
+  if (!stream) stream = new SideStream(device);
+  return *stream;
+}
+
+SideStream::SideStream(int device) : device_(device) {
+  use(device);
+  int lowest, highest;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading the streams' priorities");
+  check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest), "making a stream");
+}
+
+void SideStream::start(backend::Stream main, Buffers buffers,
+                       const std::function<void(backend::Stream)>& launch) {
+  const std::lock_guard lock(mutex_);
+  // A program that failed may have left a call of this name unfinished.
+  if (const Place stale = find(buffers.at(0)); stale != flights_.end()) forget(stale);
+  const bool is_next = flights_.empty() || flights_.back().awaited;
+  Flight flight{std::move(buffers), take_event(), take_event()};
+  record(flight.before, main);
+  wait(stream_, flight.before);
+  record(flight.before, stream_);
+  launch(stream_);
+  record(flight.after, stream_);
+  if (is_next) wait(main, flight.before);
+  flights_.push_back(std::move(flight));
+}
+
+bool SideStream::finish(backend::Stream main, const Buffers& buffers) {
+  const std::lock_guard lock(mutex_);
+  const Place flight = find(buffers.at(0));
+  if (flight == flights_.end()) return false;
+  await_through(main, flight);
+  const bool is_same = flight->buffers == buffers;
+  forget(flight);
+  return is_same;
+}
+
+void SideStream::join(backend::Stream main) {
+  const std::lock_guard lock(mutex_);
+  if (!flights_.empty()) await_through(main, flights_.end() - 1);
+}
+
+void SideStream::drain() noexcept {
+  if (cudaStreamSynchronize(stream_) != cudaSuccess) cudaGetLastError();
+}
+
+cudaEvent_t SideStream::take_event() {
+  cudaEvent_t event;
+  if (spare_events_.empty()) {
+    use(device_);
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  } else {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  return event;
+}
+
+SideStream::Place SideStream::find(const void* name) {
+  return std::find_if(flights_.begin(), flights_.end(),
+                      [&](const Flight& flight) { return flight.buffers[0] == name; });
+}
+
+void SideStream::forget(Place flight) {
+  spare_events_.insert(spare_events_.end(), {flight->before, flight->after});
+  flights_.erase(flight);
+}
+
+void SideStream::await_through(backend::Stream main, Place flight) {
+  wait(main, flight->after);
+  const Place next = flight + 1;
+  if (!flight->awaited && next != flights_.end()) wait(main, next->before);
+  std::for_each(flights_.begin(), next, [](Flight& earlier) { earlier.awaited = true; });
+}
+
+}  // namespace jax_ep::gpu

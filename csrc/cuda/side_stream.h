@@ -1,0 +1,54 @@
+// A device's second stream, on which calls run beside the other work of the caller's stream.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "csrc/backend.h"
+
+namespace jax_ep::gpu {
+
+// Calls run in the order of their starts, one at a time, as a group's kernels must. Only `drain`
+// blocks the host. Failures are thrown as std::runtime_error.
+class SideStream {
+ public:
+  // All that a call reads or writes. The first is one that it writes, and so names the call.
+  using Buffers = std::vector<const void*>;
+
+  static SideStream& of(int device);
+
+  // Has `launch` queue a call, which runs after what `main` holds so far.
+  void start(backend::Stream main, Buffers buffers,
+             const std::function<void(backend::Stream)>& launch);
+  // Makes `main` wait for the call that was started with these buffers. False if there is none.
+  [[nodiscard]] bool finish(backend::Stream main, const Buffers& buffers);
+  // Makes `main` wait for every call so far. Each still needs its `finish`.
+  void join(backend::Stream main);
+  // Returns once no call is running.
+  void drain() noexcept;
+
+ private:
+  struct Flight {
+    Buffers buffers;
+    cudaEvent_t before, after;  // Recorded on each side of the launch.
+    bool awaited = false;       // The caller's stream waits for this call, or for a later one.
+  };
+  using Place = std::vector<Flight>::iterator;
+
+  explicit SideStream(int device);
+  cudaEvent_t take_event();
+  Place find(const void* name);
+  void forget(Place flight);
+  void await_through(backend::Stream main, Place flight);
+
+  const int device_;
+  cudaStream_t stream_;
+  std::mutex mutex_;
+  std::vector<Flight> flights_;  // Oldest first.
+  std::vector<cudaEvent_t> spare_events_;
+};
+
+}  // namespace jax_ep::gpu
