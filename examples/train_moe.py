@@ -35,18 +35,25 @@ BALANCE_WEIGHT = 0.01
 AXES = ("data", "expert")
 # How far `--compare` lets the two losses drift apart. They start equal, up to rounding.
 TOLERANCE = 0.02
+# For each `--wire`: the dtype in which tokens and results are sent, and how they are compressed.
+WIRES = {
+    "float32": (jnp.float32, None),
+    "bfloat16": (jnp.bfloat16, None),
+    "fp8": (jnp.bfloat16, jax_ep.Fp8()),
+}
 
 Params = dict[str, Any]
 Experts = Callable[[Params, Array, Array, Array], Array]
 
 
-def sparse_experts(experts: Params, x: Array, ids: Array, weights: Array) -> Array:
+def sparse_experts(wire: str, experts: Params, x: Array, ids: Array, weights: Array) -> Array:
     """Sends each token to its experts, wherever they are. `experts` are this rank's."""
+    dtype, fp8 = WIRES[wire]
     plan = jax_ep.plan(ids, num_experts=EXPERTS, axis_name="expert")
-    rows = jax_ep.dispatch(x, plan)
+    rows = jax_ep.dispatch(x.astype(dtype), plan, wire=fp8).astype(x.dtype)
     rows = jax.nn.gelu(lax.ragged_dot(rows, experts["up"], plan.group_sizes))
     rows = lax.ragged_dot(rows, experts["down"], plan.group_sizes)
-    return jax_ep.combine(rows, plan, weights)
+    return jax_ep.combine(rows.astype(dtype), plan, weights, wire=fp8).astype(x.dtype)
 
 
 def dense_experts(experts: Params, x: Array, ids: Array, weights: Array) -> Array:
@@ -118,14 +125,14 @@ def spec_of(path: Any, _: Any) -> P:
     return P("expert") if "experts" in jax.tree_util.keystr(path) else P()
 
 
-def sharded_losses(mesh: Mesh, params: Params, batch: Array) -> tuple[Array, Array]:
+def sharded_losses(mesh: Mesh, wire: str, params: Params, batch: Array) -> tuple[Array, Array]:
     specs = jax.tree.map_with_path(spec_of, params)
 
     @jax.shard_map(mesh=mesh, in_specs=(specs, P(AXES)), out_specs=P())
     def on_each_rank(params: Params, batch: Array) -> tuple[Array, Array]:
         # ragged_dot wants its operands to vary over the same axes.
         params = lax.pcast(params, "data", to="varying")
-        return lax.pmean(losses(sparse_experts, params, batch), AXES)
+        return lax.pmean(losses(functools.partial(sparse_experts, wire), params, batch), AXES)
 
     return on_each_rank(params, batch)
 
@@ -200,6 +207,7 @@ def parse_arguments() -> tuple[argparse.Namespace, np.ndarray]:
     add("--text", type=pathlib.Path, help="a file to learn (default: Python's language reference)")
     add("--plot", type=pathlib.Path, default="loss.png", help="where the loss curve goes")
     add("--backend", choices=["auto", "cuda", "host", "xla"], default="auto")
+    add("--wire", choices=WIRES, default="float32", help="how tokens travel to experts and back")
     add("--ranks-per-node", type=int, help="emulate nodes of so many ranks")
     add("--compare", action="store_true", help="also train densely on one device, and compare")
     args = parser.parse_args()
@@ -227,14 +235,14 @@ def main() -> None:
         max_tokens=BATCH * CONTEXT // mesh.size,
         hidden=HIDDEN,
         top_k=TOP_K,
-        dtype=jnp.float32,
+        dtype=WIRES[args.wire][0],
         backend=args.backend,
         ranks_per_node=args.ranks_per_node,
     )
     info = jax_ep.info()
     nodes = f", each group across {info.num_nodes} nodes" if (info.num_nodes or 1) > 1 else ""
     label = f"{mesh.size} ranks, {info.backend} backend{nodes}"
-    curve = train(label, functools.partial(sharded_losses, mesh), mesh, text, args.steps)
+    curve = train(label, functools.partial(sharded_losses, mesh, args.wire), mesh, text, args.steps)
     jax_ep.check()
     jax_ep.finalize()
     if jax.process_index() > 0:
