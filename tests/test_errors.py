@@ -128,7 +128,7 @@ def test_a_call_before_init(call):
 
 def test_more_choices_than_planning_can_count():
     job = Job("xla", 1, max_tokens=2**22, top_k=128)
-    with pytest.raises(jax_ep.Error, match=r"num_experts=8192 the limit is 134201344; split"):
+    with pytest.raises(jax_ep.Error, match=r"num_experts=8192 the limit is 536805376; split"):
         jax.eval_shape(job.shard_map(lambda: plan(jnp.zeros((2**22, 128), int), num_experts=8192)))
 
 
