@@ -4,7 +4,7 @@ namespace jax_ep {
 
 int small_plan_channels(const Layout& layout, const PlanCall& call) {
   const Routing& routing = call.routing;
-  if (routing.tokens * routing.top_k > kSmallChoices || call.experts > kSmallExperts) return 0;
+  if (routing.tokens * routing.top_k > kPiece || call.experts > kSmallExperts) return 0;
   // Channels with no token join in where there may be many rows to zero.
   constexpr int kRowsPerChannel = 32;
   return lesser(layout.channels, greater(routing.tokens, routing.capacity / kRowsPerChannel));

@@ -18,17 +18,20 @@ class Channel {
         index_(index),
         fingerprint_(fingerprint),
         rank_(topology().rank),
-        parity_(static_cast<int>(progress().calls % 2)),
+        calls_(progress().calls),
         base_(progress().steps) {}
 
   // False if the call must not touch the buffers. `planning`: this launch is part of a plan.
   JAX_EP_WORKER bool enter(bool planning) const {
     bool ok = true;
     if (Team::thread() == 0) {
+      // Nothing is decided before all four are on their way.
+      const bool had_failed = has_failed(), is_closed = !control().open;
+      const bool interrupts = !planning & (control().planning != 0);
       const bool overlaps = Team::swap_if(&progress().busy, 0, 1) != 0;
-      if (!control().open) fail(FaultKind::kClosed);
-      if (overlaps || (!planning && control().planning)) fail(FaultKind::kOverlap);
-      ok = !has_failed();
+      if (is_closed) fail(FaultKind::kClosed);
+      if (overlaps || interrupts) fail(FaultKind::kOverlap);
+      ok = !(had_failed || is_closed || overlaps || interrupts);
     }
     return Team::all(ok);
   }
@@ -37,7 +40,7 @@ class Channel {
   JAX_EP_WORKER void leave(int steps) const {
     if (Team::thread() != 0) return;
     progress().steps = base_ + steps;
-    progress().calls += steps > 0;
+    progress().calls = calls_ + (steps > 0);
     progress().busy = 0;
   }
 
@@ -47,9 +50,11 @@ class Channel {
   JAX_EP_WORKER void signal(int step, Amend amend) const {
     // Puts the whole team's reads and writes before the release below.
     Team::sync();
+    if (layout().ranks == 1) return;
+    JAX_EP_ROLLED
     for (int i = Team::thread() + 1; i < topology().node_size; i += Team::size()) {
       Signal* to = layout().signal(route(topology().neighbours[i]).buffer, index_, rank_);
-      if (step == 0) to->fingerprint[parity_] = fingerprint_;
+      if (step == 0) to->fingerprint[parity()] = fingerprint_;
       amend(*to);
       // Pairs with the acquire in `await_neighbour`.
       Team::store_release(&to->step, stamp(step));
@@ -61,7 +66,9 @@ class Channel {
 
   // Waits until the whole node has signalled `step`. False on a fault.
   JAX_EP_WORKER bool wait(int step) const {
+    if (layout().ranks == 1) return true;
     bool ok = true;
+    JAX_EP_ROLLED
     for (int i = Team::thread() + 1; ok && i < topology().node_size; i += Team::size()) {
       ok = await_neighbour(topology().neighbours[i], step);
     }
@@ -73,6 +80,7 @@ class Channel {
   template <class Arrived>
   JAX_EP_WORKER bool await(int peer, Arrived arrived) const {
     uint64_t deadline = 0;
+    JAX_EP_ROLLED
     for (uint32_t polls = 0; !arrived(); ++polls) {
       Team::pause(polls);
       if (polls % kPollsPerCheck != kPollsPerCheck - 1) continue;
@@ -106,7 +114,7 @@ class Channel {
   JAX_EP_WORKER const Layout& layout() const { return group_.layout; }
   JAX_EP_WORKER int index() const { return index_; }
   JAX_EP_WORKER int rank() const { return rank_; }
-  JAX_EP_WORKER int parity() const { return parity_; }
+  JAX_EP_WORKER int parity() const { return calls_ % 2; }
   JAX_EP_WORKER uint64_t fingerprint() const { return fingerprint_; }
   // What a flag holds once `step` is signalled.
   JAX_EP_WORKER uint64_t stamp(int step) const { return base_ + step + 1; }
@@ -132,7 +140,7 @@ class Channel {
  private:
   JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault.kind) != 0; }
   JAX_EP_WORKER float* scalars(std::byte* buffer, int area) const {
-    return layout().scalars(buffer, index_, parity_, area);
+    return layout().scalars(buffer, index_, parity(), area);
   }
 
   JAX_EP_WORKER bool await_neighbour(int peer, int step) const {
@@ -140,9 +148,9 @@ class Channel {
     // Pairs with the release in `signal`.
     if (!await(peer, [&] { return Team::load_acquire(&from->step) >= stamp(step); })) return false;
     if (step > 0) return true;
-    if (!agrees(peer, from->fingerprint[parity_])) return false;
-    const int dissenter = from->dissenter[parity_];
-    if (dissenter != 0) fail(FaultKind::kMismatch, dissenter - 1, from->dissent[parity_]);
+    if (!agrees(peer, from->fingerprint[parity()])) return false;
+    const int dissenter = from->dissenter[parity()];
+    if (dissenter != 0) fail(FaultKind::kMismatch, dissenter - 1, from->dissent[parity()]);
     return dissenter == 0;
   }
 
@@ -151,7 +159,8 @@ class Channel {
   const Group& group_;
   const int index_;
   const uint64_t fingerprint_;
-  const int rank_, parity_;
+  const int rank_;
+  const uint32_t calls_;
   const uint64_t base_;
 };
 

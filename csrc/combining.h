@@ -69,7 +69,9 @@ JAX_EP_WORKER void forward_sums(const CombineCall& call, const Step<Team>& step)
     const auto wanted = [&](int i) {
       const int32_t* rows = routing.row_of + routing.choice(owner, step.token(i));
       bool any = false;
+      JAX_EP_ROLLED
       for (int k = 0; k < routing.top_k; ++k) any |= routing.is_row(rows[k]);
+      JAX_EP_ROLLED
       for (int j = 0; j < inboxes.count; ++j) any |= j != inboxes.own && inboxes[j].place(i) != 0;
       return any;
     };

@@ -27,9 +27,9 @@ struct Fault {
 // Kept beside the data, and not on the host, so that a replayed CUDA graph advances it.
 struct alignas(64) Progress {
   uint64_t steps;
-  uint64_t calls;
   uint64_t bytes_sent;    // To other nodes.
   uint64_t bytes_shared;  // Of tokens and sums, read from or written to this node's other ranks.
+  uint32_t calls;         // Only its parity matters.
   uint32_t busy;
 };
 

@@ -25,6 +25,7 @@ class Courier {
   template <class Visit>
   JAX_EP_WORKER void for_each_gateway(Visit visit) const {
     if (!channel_.spans_nodes()) return;
+    JAX_EP_ROLLED
     for (int distance = 1; distance < topology().nodes; ++distance) {
       visit(distance, topology().gateways[distance], topology().gateway_lanes[distance]);
     }
@@ -34,6 +35,7 @@ class Courier {
   template <class Visit>
   JAX_EP_WORKER void for_each_lane(Visit visit) const {
     if (!channel_.spans_nodes()) return;
+    JAX_EP_ROLLED
     for (int lane = 1; lane < topology().lanes; ++lane) {
       const int rank = topology().served[lane];
       visit(lane, rank, topology().nodes - channel_.route(rank).distance);
@@ -111,6 +113,7 @@ class Courier {
   // From `ranks[1]` to `ranks[count - 1]`.
   JAX_EP_WORKER bool collect(int step, Mails mails, const int16_t* ranks, int count) const {
     bool ok = true;
+    JAX_EP_ROLLED
     for (int i = Team::thread() + 1; i < count; i += Team::size()) {
       for (int mail = 0; ok && mail <= kTile; ++mail) {
         if (mails >> mail & 1) ok = await(Mail{mail}, step, ranks[i]);
@@ -123,6 +126,7 @@ class Courier {
   // If a lane is in another call, the node is told, so that it need not wait for the deadline.
   JAX_EP_WORKER bool check_hellos() const {
     bool ok = true;
+    JAX_EP_ROLLED
     for (int i = Team::thread() + 1; ok && i < topology().lanes; i += Team::size()) {
       const int rank = topology().served[i];
       ok = await(kHello, 0, rank) && channel_.agrees(rank, *hello(rank));

@@ -45,6 +45,7 @@ JAX_EP_WORKER void send_tokens(const DispatchCall& call, const Step<Team>& step)
   Courier(channel).for_each_gateway([&](int distance, int gateway, int lane) {
     const auto wanted = [&](int i) {
       bool any = false;
+      JAX_EP_ROLLED
       for (int k = 0; k < routing.top_k; ++k) {
         const int rank = routing.rank_of[step.token(i) * routing.top_k + k];
         const bool is_rank = rank >= 0 && rank < channel.layout().ranks;
@@ -59,6 +60,17 @@ JAX_EP_WORKER void send_tokens(const DispatchCall& call, const Step<Team>& step)
   if (channel.topology().node_size == 1 && !call.fp8.block) return;
   const Section own = step.own_section(0);
   Mover::stage(call, step, [&](int i) { return own.row(i + 1, step.tile); });
+}
+
+// The first tokens can be on their way from memory while a small plan is numbered.
+template <class Team>
+JAX_EP_WORKER void prefetch_tokens(const DispatchCall& call, const Share& share) {
+  constexpr int kTokens = 8, kBytes = 32 << 10;
+  const int64_t bytes = call.quantize ? call.width * size_of(call.element) : call.leaf[0].row_bytes;
+  JAX_EP_ROLLED
+  for (int i = 0; i < lesser(share.size, kTokens); ++i) {
+    Team::prefetch(call.leaf[0].x + share.token(i) * bytes, lesser<int64_t>(bytes, kBytes));
+  }
 }
 
 // What goes with step 0, apart from its tile.
@@ -120,7 +132,7 @@ JAX_EP_WORKER int run_dispatch_steps(const Channel<Team>& channel, const Share& 
   };
   const auto receive = [&](int n) {
     if (!channel.wait(n)) return false;
-    if (plans && n == 0) plan.assign(true);
+    if (plans && n == 0) plan.assign();
     Mover::deliver(call, step(n));
     return true;
   };
@@ -146,6 +158,7 @@ JAX_EP_WORKER void run_dispatch(const Group& group, int index, const DispatchCal
   const Channel<Team> channel(group, index, call.fingerprint);
   const SmallPlan plan(channel, share, small);
   const bool plans = Mover::kMayPlan && plan.is_wanted();
+  if (plans) prefetch_tokens<Team>(call, share);
   const int steps = channel.enter(part != Part::kWhole)
                         ? run_dispatch_steps<Team, Mover>(channel, share, call, plan, part)
                         : -1;

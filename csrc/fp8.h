@@ -8,6 +8,7 @@ namespace jax_ep {
 struct Fp8 {
   // Every block size divides this.
   static constexpr int kMostBlock = 256;
+  static constexpr float kLargest = 448;
 
   int block;  // 0 in a call without FP8.
   bool pow2;
@@ -21,12 +22,17 @@ struct Fp8 {
     return bit_cast<uint32_t>(value) & 0x7fffffff;
   }
 
-  // Of a block whose greatest `magnitude` is `amax`.
-  JAX_EP_ANYWHERE float scale(uint32_t amax) const {
+  // Of a block whose greatest `magnitude` is `amax`. `by_largest` divides a number by kLargest.
+  template <class Divide>
+  JAX_EP_WORKER float scale(uint32_t amax, Divide by_largest) const {
     constexpr uint32_t kExponent = 0x7f800000, kMantissa = 0x007fffff;
-    const float exact = bit_cast<float>(greater(amax, magnitude(1e-4f))) / 448.0f;
-    if (!pow2 || amax > kExponent) return exact;
-    return bit_cast<float>((bit_cast<uint32_t>(exact) + kMantissa) & kExponent);
+    const uint32_t exact =
+        bit_cast<uint32_t>(by_largest(bit_cast<float>(greater(amax, magnitude(1e-4f)))));
+    const uint32_t rounded = pow2 ? (exact + kMantissa) & kExponent : exact;
+    return bit_cast<float>(amax < kExponent ? rounded : amax);
+  }
+  JAX_EP_WORKER float scale(uint32_t amax) const {
+    return scale(amax, [](float value) { return value / kLargest; });
   }
 };
 

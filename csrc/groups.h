@@ -86,9 +86,9 @@ class Groups {
 
     // A thread handles the same groups in every loop from here on.
     const int most = call_.routing.batched ? slab() : total;
-    for (int l = Team::thread(); l < size_; l += Team::size()) counts_[l] = lesser(wanted(l), most);
+    team_for<Team>(size_, [&](int l) { counts_[l] = lesser(wanted(l), most); });
     const int needed = place<Team>();
-    if (needed > call_.routing.capacity) {
+    if (__builtin_expect(needed > call_.routing.capacity, false)) {
       cut<Team>();
       place<Team>();
     }
@@ -101,12 +101,12 @@ class Groups {
   JAX_EP_WORKER void publish(int needed, int invalid, bool ok) const {
     const Routing& routing = call_.routing;
     int largest = 0;
-    for (int l = Team::thread(); l < size_; l += Team::size()) {
+    team_for<Team>(size_, [&](int l) {
       call_.counts[l] = counts_[l];
       call_.group_sizes[l] = routing.batched ? slab() : padded(counts_[l]);
       routing.gaps[l] = gaps_[l];
       largest = greater(largest, padded(wanted(l)));
-    }
+    });
     if (routing.batched) {
       needed = lesser<int64_t>(int64_t{size_} * Team::greatest(largest), INT32_MAX);
     }
@@ -131,6 +131,7 @@ class Groups {
 
   // Writes `row_expert`, as thread `thread` of `threads`.
   JAX_EP_WORKER void label_rows(int thread, int threads) const {
+    JAX_EP_ROLLED
     for (int64_t row = thread; row < call_.routing.capacity; row += threads) {
       // The first group that ends after the row.
       int l = 0;

@@ -38,8 +38,7 @@ Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int6
   layout.slot_bytes = sections * layout.section_bytes;
   layout.plan_bytes =
       aligned(pieces * (kPiece * sizeof(uint32_t) + (kMaxExperts + 1) * sizeof(uint16_t)));
-  const int64_t small_share =
-      std::min<int64_t>(share * max_top_k, kSmallChoices / channels + max_top_k);
+  const int64_t small_share = std::min<int64_t>(share * max_top_k, kPiece / channels + max_top_k);
   layout.small_plan_bytes =
       aligned(small_share * sizeof(uint32_t) + (kSmallExperts + 1) * sizeof(uint16_t));
   layout.scalars_bytes = aligned(share * max_top_k * sizeof(float));

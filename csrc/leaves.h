@@ -38,6 +38,7 @@ JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team
   const int tails = !call.zero_tail ? 0 : call.routing.batched ? groups : 1;
   // A group's padding is one item, and its tail enough of them to occupy all teams.
   const int parts = tails == 0 ? 1 : ceil_div(teams, tails);
+  JAX_EP_ROLLED
   for (int item = team; item < groups + tails * parts; item += teams) {
     const bool is_tail = item >= groups;
     const Gap gap = gaps[is_tail ? groups - 1 - (item - groups) / parts : item];
@@ -49,6 +50,7 @@ JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team
       begin += part * each;
       rows = lesser(each, rows - part * each);
     }
+    JAX_EP_ROLLED
     for (int j = 0; rows > 0 && j < call.leaves; ++j) {
       const Leaf& leaf = call.leaf[j];
       Team::fill(leaf.rows + begin * leaf.row_bytes, rows * leaf.row_bytes, leaf.zero);
@@ -59,6 +61,7 @@ JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team
 template <class Team>
 JAX_EP_WORKER void poison_results(const DispatchCall& call) {
   const Routing& routing = call.routing;
+  JAX_EP_ROLLED
   for (int j = 0; call.has_rows() && j < call.leaves; ++j) {
     Team::fill(call.leaf[j].rows, routing.capacity * call.leaf[j].row_bytes, call.leaf[j].poison);
   }

@@ -10,11 +10,10 @@ constexpr int kMaxTokens = 1 << 22;
 constexpr int kMaxChannels = 256;
 // Arrays that one dispatch moves.
 constexpr int kMaxLeaves = 8;
-// A plan within both of these is made in the launch of its dispatch; see small_plan.h.
-constexpr int kSmallChoices = 4096;
-constexpr int kSmallExperts = 512;
 // Choices that planning numbers as one unit.
-constexpr int kPiece = 1024;
+constexpr int kPiece = 4096;
+// A plan of one piece and at most so many experts is small; see small_plan.h.
+constexpr int kSmallExperts = 512;
 // Of (experts + ranks) * pieces, so that planning can index its counts in 32 bits.
 constexpr int kMaxCounts = 1 << 30;
 

@@ -24,6 +24,7 @@ template <class Team, class Send, class Relay, class Receive>
 JAX_EP_WORKER bool pipeline(const Channel<Team>& channel, int steps, HeadStart done, Send send,
                             Relay relay, Receive receive) {
   const int lag = channel.spans_nodes();
+  JAX_EP_ROLLED
   for (int i = 0; i <= steps + lag; ++i) {
     if (i >= done.sent && i < steps) send(i);
     if (i - lag >= done.relayed && i - lag < steps && !relay(i - lag)) return false;

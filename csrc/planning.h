@@ -1,7 +1,6 @@
 // The three phases of a plan that is not small. Each ends before the next begins.
 //
 // 1. Number: a rank publishes, piece by piece, its choices' tickets and its counts for each expert.
-//    The backends supply this phase.
 // 2. Lay out: one team meets the peers, reads their counts for its experts and sizes the groups.
 // 3. Assign: every ticket for one of this rank's experts becomes a row.
 #pragma once
@@ -15,16 +14,6 @@ JAX_EP_WORKER PlanArea plan_area(const Group& group, const PlanCall& call, std::
   return {group.layout.plan(buffer, parity, lane), call.routing.tokens * call.routing.top_k};
 }
 
-// Whether phase 1 may touch the buffers.
-JAX_EP_WORKER bool is_usable(const Control& control) { return control.open && !control.fault.kind; }
-
-// Planning is a call on channel 0, and alternates between two copies as that channel's weights do.
-JAX_EP_WORKER PlanArea own_plan_area(const Group& group, const PlanCall& call) {
-  const Control& control = *group.control;
-  const Route& own = control.topology.routes[control.topology.rank];
-  return plan_area(group, call, own.buffer, static_cast<int>(control.progress[0].calls % 2), 0);
-}
-
 // One team runs this as part of phase 1, before anything of the call is signalled.
 template <class Team>
 JAX_EP_WORKER void begin_plan(const Group& group, const PlanCall& call) {
@@ -36,6 +25,42 @@ JAX_EP_WORKER void begin_plan(const Group& group, const PlanCall& call) {
     channel.fail(FaultKind::kOverlap);
   }
   channel.leave(0);
+}
+
+template <class Team>
+JAX_EP_WORKER void number_piece(const PlanCall& call, const PlanArea& area, int piece, int pieces) {
+  const int first = piece * kPiece;
+  const int size = lesser(kPiece, call.routing.tokens * call.routing.top_k - first);
+  // A team counts only so many rows at a time.
+  for (int low = 0; low <= call.experts; low += Team::kRows) {
+    const int rows = lesser(Team::kRows, call.experts + 1 - low);
+    Team::number(
+        size, rows,
+        [&](int i) {
+          const int row = count_row(call.ids[first + i], call.experts) - low;
+          return row >= 0 && row < rows ? row : -1;
+        },
+        [&](int row, int count) { area.counts[(low + row) * pieces + piece] = count; }, size,
+        [](int i) { return i; },
+        [&](int i, int row, int place) {
+          if (row < 0 && low > 0) return;
+          area.tickets[first + i] = issue_ticket(call, first + i, low + row, place);
+        });
+  }
+}
+
+// Phase 1, for team `team` of `teams`.
+template <class Team>
+JAX_EP_WORKER void number_choices(const Group& group, const PlanCall& call, int team, int teams) {
+  const Control& control = *group.control;
+  if (team == 0) begin_plan<Team>(group, call);
+  if (!Team::all(control.open && !control.fault.kind)) return;
+  // Planning is a call on channel 0, and alternates between two copies as its weights do.
+  const Route& own = control.topology.routes[control.topology.rank];
+  const PlanArea area = plan_area(group, call, own.buffer, control.progress[0].calls % 2, 0);
+  const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
+  for (int piece = team; piece < pieces; piece += teams)
+    number_piece<Team>(call, area, piece, pieces);
 }
 
 // Phase 2 leaves in the scratch's first word the parity of the tickets, or this.
@@ -76,7 +101,7 @@ JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
         .counts[row * pieces + piece];
   };
   const Groups groups = groups_of(group, call);
-  const int needed = groups.size<Team, 16>(channel.rank(), count);
+  const int needed = groups.size<Team, 4>(channel.rank(), count);
   const int invalid =
       team_sum<Team>(pieces, [&](int piece) { return count(channel.rank(), call.experts, piece); });
   groups.publish<Team>(needed, invalid, ok);

@@ -10,9 +10,12 @@
 #define JAX_EP_ANYWHERE __host__ __device__ __forceinline__
 // Runs where the data is: in a kernel for `cuda`, in a thread for `host`.
 #define JAX_EP_WORKER __device__ __forceinline__
+// Keeps a loop from being unrolled. A small call's time goes with the code that it must fetch.
+#define JAX_EP_ROLLED _Pragma("unroll 1")
 #else
 #define JAX_EP_ANYWHERE inline
 #define JAX_EP_WORKER inline
+#define JAX_EP_ROLLED
 #endif
 
 namespace jax_ep {

@@ -5,11 +5,18 @@
 
 namespace jax_ep {
 
+// Calls `use(i)` for i < size. A thread gets the same ones each time.
+template <class Team, class Use>
+JAX_EP_WORKER void team_for(int size, Use use) {
+  JAX_EP_ROLLED
+  for (int i = Team::thread(); i < size; i += Team::size()) use(i);
+}
+
 // The sum over i < size of term(i), for every thread.
 template <class Team, class Term>
 JAX_EP_WORKER int team_sum(int size, Term term) {
   int mine = 0, total = 0;
-  for (int i = Team::thread(); i < size; i += Team::size()) mine += term(i);
+  team_for<Team>(size, [&](int i) { mine += term(i); });
   Team::exclusive_sum(mine, total);
   return total;
 }
@@ -19,6 +26,7 @@ JAX_EP_WORKER int team_sum(int size, Term term) {
 template <class Team, int kRun, class Term, class Use>
 JAX_EP_WORKER int team_scan(int size, Term term, Use use) {
   int carry = 0;
+  JAX_EP_ROLLED
   for (int start = 0; start < size; start += kRun * Team::size()) {
     const int first = start + kRun * Team::thread();
     int terms[kRun], mine = 0, total = 0;

@@ -17,7 +17,10 @@ class SmallPlan {
       : channel_(channel),
         share_(share),
         call_(call),
-        is_misplaced_(is_wanted() && *call.position != channel.control().position) {}
+        is_misplaced_(is_wanted() && *call.position != channel.control().position) {
+    if (is_wanted())
+      Team::prefetch(call.ids, sizeof(int32_t) * call.routing.tokens * call.routing.top_k);
+  }
 
   JAX_EP_WORKER bool is_wanted() const { return call_.channels > 0; }
 
@@ -41,34 +44,28 @@ class SmallPlan {
     return true;
   }
 
-  // Makes this channel's part of `row_of`, once step 0 has arrived or, if not `ok`, never will.
-  JAX_EP_WORKER void assign(bool ok) const {
+  // Makes this channel's part of `row_of`, once step 0 has arrived.
+  JAX_EP_WORKER void assign() const {
     const int rank = channel_.rank(), each = choices();
     const Groups made = groups();
-    const auto ticket = [&](int i) { return ok ? area(i / each).tickets[i % each] : kNoTicket; };
+    const auto ticket = [&](int i) { return area(i / each).tickets[i % each]; };
     const int size = channel_.layout().ranks * each;
     // The first ticket travels while the counts do.
     const uint32_t first = Team::thread() < size ? ticket(Team::thread()) : kNoTicket;
-    const int needed = made.size<Team, 1>(rank, [&](int source, int expert, int) -> int {
-      return ok ? area(source).counts[expert] : 0;
-    });
+    const int needed = made.size<Team, 1>(
+        rank, [&](int source, int expert, int) -> int { return area(source).counts[expert]; });
     if (Team::thread() == 0) memory().needed = needed;
-    for (int i = Team::thread(); i < size; i += Team::size()) {
+    team_for<Team>(size, [&](int i) {
       const int source = i / each;
       call_.routing.row_of[call_.routing.choice(source, 0) + choice(i % each)] =
           made.row_of(rank, source, 0, i == Team::thread() ? first : ticket(i));
-    }
+    });
     Team::sync();
   }
 
   // Writes the rest of the plan, which the dispatch has not had to wait for.
   JAX_EP_WORKER void close(bool ok) const {
-    if (!ok) {
-      assign(false);
-      for (int i = Team::thread(); i < choices(); i += Team::size()) {
-        call_.routing.rank_of[choice(i)] = -1;
-      }
-    }
+    if (__builtin_expect(!ok, false)) clear();
     const Groups made = groups();
     made.label_rows(channel_.index() * Team::size() + Team::thread(),
                     call_.channels * Team::size());
@@ -90,6 +87,21 @@ class SmallPlan {
   JAX_EP_WORKER static Memory& memory() { return Team::template shared<Memory>(); }
   JAX_EP_WORKER Groups groups() const {
     return {call_, channel_.layout().ranks, 1, memory().totals, memory().counts, gaps()};
+  }
+
+  // After a fault, the plan is empty.
+  JAX_EP_WORKER void clear() const {
+    const Routing& routing = call_.routing;
+    team_for<Team>(choices(), [&](int i) {
+      routing.rank_of[choice(i)] = -1;
+      JAX_EP_ROLLED
+      for (int source = 0; source < channel_.layout().ranks; ++source) {
+        routing.row_of[routing.choice(source, 0) + choice(i)] = -1;
+      }
+    });
+    team_for<Team>(sizeof(Memory) / sizeof(int32_t),
+                   [&](int i) { reinterpret_cast<int32_t*>(&memory())[i] = 0; });
+    Team::sync();
   }
 
   // The share's choices, and the index of each in a [T, K] array.
@@ -123,7 +135,7 @@ JAX_EP_WORKER void run_small_plan(const Group& group, int index, const PlanCall&
     courier.post_hello();
     ok = courier.relay(0, mail_if(true, kPlan)) && channel.wait(0);
   }
-  if (ok) plan.assign(true);
+  if (ok) plan.assign();
   plan.close(ok);
   if (ok) channel.leave(1);
 }

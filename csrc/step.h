@@ -82,9 +82,7 @@ JAX_EP_WORKER Step<Team> make_step(const Channel<Team>& channel, const Share& sh
 // Calls `visit(index in the channel's scalars, index in a [T, K] array)` for the share's choices.
 template <class Team, class Visit>
 JAX_EP_WORKER void for_each_choice(const Share& share, int top_k, Visit visit) {
-  for (int i = Team::thread(); i < share.size * top_k; i += Team::size()) {
-    visit(i, share.choice(i, top_k));
-  }
+  team_for<Team>(share.size * top_k, [&](int i) { visit(i, share.choice(i, top_k)); });
 }
 
 // The weights are at the tokens' owners, and are needed where the rows are. They go with step 0.

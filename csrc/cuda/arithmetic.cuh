@@ -7,11 +7,11 @@
 namespace jax_ep::gpu {
 
 // Calls `use(Tag<Segment>)` with the segments that suit the call's arrays.
-template <class T, bool kHasFp8, class Use>
+template <class T, bool kHasFp8, int kVectors = kDepth, class Use>
 __device__ __forceinline__ void with_dispatch_segment(const DispatchCall& call, Use use) {
-  constexpr int N = kHasFp8 ? Scaled::N : kVectorBytes / sizeof(T);
+  constexpr int N = kHasFp8 ? kScaledValues : kVectorBytes / sizeof(T);
   const int access = access_bytes(0, call.leaf[0].x, call.leaf[0].rows, call.probe);
-  with_segment<N, kDepth, kHasFp8>(access == kVectorBytes && call.width % N == 0, use);
+  with_segment<N, kVectors, kHasFp8>(access == kVectorBytes && call.width % N == 0, use);
 }
 
 // Where entry `j` of a visit starts in an array of C rows.
@@ -31,14 +31,15 @@ struct CastStager {
   template <class Target>
   __device__ __forceinline__ static void stage(const DispatchCall& call, const Step<Team>& step,
                                                Target target) {
-    with_dispatch_segment<T, true>(call, [&](auto tag) {
+    // A cast is a lot of code for each vector, and deeper segments gain nothing.
+    with_dispatch_segment<T, true, 2>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = Segment::count(step.tile.width);
       for_each_own(step.tile, parts, target, [&](int i, std::byte* staged, int part) {
         const Segment segment(part, step.tile.width);
         Strip<Floats<T, Memory::kRing>, Segment> x;
         x.load({}, segment, own_token(call, step, i));
-        x.store(Scaled(call.fp8), segment, staged);
+        x.store(Scaled<Memory::kRing>(call.fp8), segment, staged);
       });
     });
   }
@@ -50,16 +51,16 @@ struct RowDeliverer {
   static constexpr bool kMayPlan = true, kMayProbe = false;
 
   __device__ __forceinline__ static void deliver(const DispatchCall& call, const Step<Team>& step) {
-    with_dispatch_segment<T, std::is_same_v<Format, Scaled>>(call, [&](auto tag) {
+    with_dispatch_segment<T, Format::kIsFp8>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       for_each_token(call, step, Segment::count(step.tile.width),
                      [&](const Visit& visit, int part) {
                        const Segment segment(part, step.tile.width);
                        Strip<Format, Segment> x;
                        x.load(call.fp8, segment, token_of(call, step, visit));
-#pragma unroll 1
+                       JAX_EP_ROLLED
                        for (int j = 0; j < visit.rows; ++j) {
-                         x.store(Floats<T, Memory::kArray>(), segment,
+                         x.store(Floats<T, Memory::kOnce>(), segment,
                                  call.leaf[0].rows + row_offset<T>(call, step, visit, j),
                                  visit_list().weight[visit.entry + j]);
                        }
@@ -68,13 +69,14 @@ struct RowDeliverer {
   }
 };
 
-// Takes each token's dot products with the probe, and makes weighted rows if there are weights. One
-// warp takes the tile's whole width, so that a dot is summed in one order.
+// Takes each token's dot products with the probe, and makes weighted rows if there are weights. A
+// dot is taken in parts, whose sums are then added in one order.
 template <class T>
 struct DotDeliverer {
   static constexpr bool kMayPlan = false, kMayProbe = true;
+  static constexpr int kParts = 4;
   using Token = Floats<T, Memory::kRing>;
-  using Row = Floats<T, Memory::kArray>;
+  using Row = Floats<T, Memory::kOnce>;
 
   template <class Segment>
   __device__ __forceinline__ static float dot(const Segment& segment,
@@ -91,41 +93,55 @@ struct DotDeliverer {
     return sum;
   }
 
-  // Lane j % kWarp alone touches `sums[j]`.
+  // Takes every kParts-th segment from `part` on. Lane j % kWarp alone touches `sums[j]`.
   template <class Segment>
   __device__ __forceinline__ static void add_dots(const DispatchCall& call, const Step<Team>& step,
-                                                  const Visit& visit, float* sums) {
-#pragma unroll 1
-    for (int part = 0; part < Segment::count(step.tile.width); ++part) {
+                                                  const Visit& visit, int part, float* sums) {
+    for (int j = lane(); j < visit.rows; j += kWarp) sums[j] = 0;
+    JAX_EP_ROLLED
+    for (; part < Segment::count(step.tile.width); part += kParts) {
       const Segment segment(part, step.tile.width);
       Strip<Token, Segment> x;
       x.load({}, segment, token_of(call, step, visit));
-#pragma unroll 1
+      JAX_EP_ROLLED
       for (int j = 0; j < visit.rows; ++j) {
         const int64_t at = row_offset<T>(call, step, visit, j);
         Strip<Row, Segment> probe;
         probe.load({}, segment, call.probe + at);
+        x.keep_narrow();
+        if (call.weighted) {
+          x.store(Row(), segment, call.leaf[0].rows + at, visit_list().weight[visit.entry + j]);
+          x.keep_narrow();
+        }
         const float sum = dot(segment, x, probe);
         if (lane() == j % kWarp) sums[j] += sum;
-        if (!call.weighted) continue;
-        x.store(Row(), segment, call.leaf[0].rows + at, visit_list().weight[visit.entry + j]);
       }
     }
   }
 
   __device__ __forceinline__ static void deliver(const DispatchCall& call, const Step<Team>& step) {
-    __shared__ float all_sums[VisitList::kEntries];
-    for_each_token(call, step, 1, [&](const Visit& visit, int) {
-      float* sums = all_sums + visit.entry;
-      for (int j = lane(); j < visit.rows; j += kWarp) sums[j] = 0;
-      with_dispatch_segment<T, false>(
-          call, [&](auto tag) { add_dots<typename decltype(tag)::Type>(call, step, visit, sums); });
-      float* dots = step.dots(visit.source, visit.i, call.routing.top_k);
-      for (int j = lane(); j < visit.rows; j += kWarp) {
-        float* total = dots + visit_list().choice[visit.entry + j];
-        // Earlier columns were taken by this block, in earlier steps.
-        __stcg(total, step.tile.column == 0 ? sums[j] : __ldcg(total) + sums[j]);
-      }
+    struct Memory {
+      VisitList list;
+      float sums[kParts][VisitList::kEntries];
+    };
+    auto& sums = workspace<Memory>().sums;
+    with_dispatch_segment<T, false>(call, [&](auto tag) {
+      using Segment = typename decltype(tag)::Type;
+      const int parts = lesser(kParts, Segment::count(step.tile.width));
+      const auto work = [&](const Visit& visit, int part) {
+        add_dots<Segment>(call, step, visit, part, sums[part] + visit.entry);
+      };
+      const auto finish = [&](const Visit& visit) {
+        float* dots = step.dots(visit.source, visit.i, call.routing.top_k);
+        for (int entry = visit.entry + lane(); entry < visit.entry + visit.rows; entry += kWarp) {
+          float* total = dots + visit_list().choice[entry];
+          // Earlier columns were taken by this block, in earlier steps.
+          float dot = step.tile.column == 0 ? 0 : __ldcg(total);
+          for (int part = 0; part < parts; ++part) dot += sums[part][entry];
+          __stcg(total, dot);
+        }
+      };
+      for_each_token(call, step, parts, work, finish);
     });
   }
 };

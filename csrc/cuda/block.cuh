@@ -14,8 +14,9 @@ constexpr int kWarps = kThreads / kWarp;
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarp; }
+__device__ __forceinline__ unsigned lanes_before() { return (1u << lane()) - 1; }
 
-constexpr int kWorkspaceBytes = 27 << 10;
+constexpr int kWorkspaceBytes = 33 << 10;
 
 __device__ __forceinline__ void* workspace_bytes() {
   __shared__ uint4 memory[kWorkspaceBytes / sizeof(uint4)];

@@ -4,17 +4,12 @@
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/visits.cuh"
 
-#ifndef SUM_DEPTH
-#define SUM_DEPTH 4
-#define SUM_BYTES 192
-#endif
-
 namespace jax_ep::gpu {
 namespace {
 
 // A lane's registers hold the sums of so many vectors, and beside them so many bytes of terms that
 // are on their way.
-constexpr int kSumDepth = SUM_DEPTH, kTermBytes = SUM_BYTES;
+constexpr int kSumDepth = 4, kTermBytes = 128;
 
 // A float32 sum of one segment of several rows.
 template <class Segment>
@@ -33,9 +28,9 @@ struct Sum {
     using Term = Strip<Format, Segment>;
     constexpr int kFit = greater<int>(1, lesser<int>(4, kTermBytes / sizeof(Term)));
     constexpr int kTerms = Segment::kRagged || N == 1 ? 1 : kFit;
-#pragma unroll 1
+    JAX_EP_ROLLED
     for (int first = 0; first < count; first += kTerms) {
-      Term terms[kTerms];
+      Term terms[kTerms] = {};
 #pragma unroll
       for (int j = 0; j < kTerms; ++j) {
         if (first + j < count) terms[j].load(format, segment, next());
@@ -65,7 +60,7 @@ struct Sum {
 // Rows are of T. Sums travel in the format Wire, N values an access.
 template <class T, class Wire, int N>
 struct Mover {
-  using Row = Floats<T, Memory::kArray>;
+  using Row = Floats<T, Memory::kOnce>;
 
   // Calls `work(visit, sum)` for each segment of each visit, with the sum of its rows here.
   template <class Admit, class Work>
@@ -74,7 +69,7 @@ struct Mover {
                                                       Admit admit, Work work) {
     const bool is_whole =
         access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
-    with_segment<N, kSumDepth, std::is_same_v<Wire, Scaled>>(is_whole, [&](auto tag) {
+    with_segment<N, kSumDepth, Wire::kIsFp8>(is_whole, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = Segment::count(step.tile.width);
       for_each_visit(call, step, sources, parts, admit, [&](const Visit& visit, int part) {
@@ -165,9 +160,10 @@ using Kernel = void (*)(Group, CombineCall);
 Kernel choose_kernel(Element element, bool float_wire, bool fp8) {
   return with_float(element, [&](auto tag) -> Kernel {
     using T = typename decltype(tag)::Type;
-    if (fp8) return jax_ep_combine<T, Scaled, Scaled::N>;
-    if (float_wire) return jax_ep_combine<T, Floats<float, Memory::kRing>, kVectorBytes / 4>;
-    return jax_ep_combine<T, Floats<T, Memory::kRing>, kVectorBytes / sizeof(T)>;
+    if (fp8) return jax_ep_combine<T, Scaled<Memory::kOnce>, kScaledValues>;
+    if (float_wire)
+      return jax_ep_combine<T, Floats<float, Memory::kOnce, Memory::kRing>, kVectorBytes / 4>;
+    return jax_ep_combine<T, Floats<T, Memory::kOnce, Memory::kRing>, kVectorBytes / sizeof(T)>;
   });
 }
 

@@ -11,11 +11,11 @@ namespace jax_ep::gpu {
 // Vectors that a lane of a dispatch has in flight: 56 KB an SM.
 constexpr int kDepth = 7;
 
-// Calls `work(visit, part)` for the tile's tokens, of all ranks, that have rows here. `visit.peer`
+// `for_each_visit` for the tile's tokens, of all ranks, that have rows here. `visit.peer`
 // is where the token is staged, or null for one that is read from its arrays.
-template <class Work>
+template <class... Work>
 __device__ __forceinline__ void for_each_token(const DispatchCall& call, const Step<Team>& step,
-                                               int parts, Work work) {
+                                               int parts, Work... work) {
   const auto admit = [&](Visit& visit) {
     visit.peer = nullptr;
     if (visit.rows == 0 || !is_staged(call, step, visit.source)) return visit.rows > 0;
@@ -23,13 +23,14 @@ __device__ __forceinline__ void for_each_token(const DispatchCall& call, const S
     return visit.peer != nullptr;
   };
   for_each_visit(call, step, {step.channel.rank(), step.channel.layout().ranks}, parts, admit,
-                 work);
+                 work...);
 }
 
 // Calls `work(i, target(i), part)`, a warp at a time, for the tile's own tokens that have a target.
 template <class Target, class Work>
 __device__ __forceinline__ void for_each_own(const Tile& tile, int parts, Target target,
                                              Work work) {
+  JAX_EP_ROLLED
   for (int item = warp(); item < tile.tokens * parts; item += kWarps) {
     if (std::byte* staged = target(item / parts)) work(item / parts, staged, item % parts);
   }
@@ -42,7 +43,7 @@ class Parts {
 
   __device__ __forceinline__ int size() const {
     int parts = 0;
-#pragma unroll 1
+    JAX_EP_ROLLED
     for (int j = 0; j < call_.leaves; ++j) parts += Wide::count(span_of(call_, tile_, j).bytes);
     return parts;
   }
@@ -72,11 +73,11 @@ class Parts {
 template <int N, Memory kTo, class To>
 __device__ __forceinline__ void copy_by(const std::byte* from, int bytes, int count, To to) {
   using Segment = Segment<N, N == kVectorBytes ? kDepth : 4>;
-#pragma unroll 1
+  JAX_EP_ROLLED
   for (Segment segment(0, bytes); segment.first < bytes; segment.first += Segment::kWidth) {
     Vector<std::byte, N> x[Segment::kDepth];
     segment.for_each([&](int d, int at) { x[d] = segment.template load<Memory::kRing>(from, at); });
-#pragma unroll 1
+    JAX_EP_ROLLED
     for (int j = 0; j < count; ++j) {
       std::byte* place = to(j);
       segment.for_each([&](int d, int at) { segment.template store<kTo>(x[d], place, at); });
@@ -118,8 +119,8 @@ struct CopyDeliverer {
             visit.peer ? visit.peer + span.at : own_span(leaf, span, step.token(visit.i));
         std::byte* first = leaf.rows + span.from;
         const int32_t* rows = visit_list().row + visit.entry;
-        copy<Memory::kArray>(leaf, span, x, visit.rows,
-                             [&](int j) { return first + rows[j] * leaf.row_bytes; });
+        copy<Memory::kOnce>(leaf, span, x, visit.rows,
+                            [&](int j) { return first + rows[j] * leaf.row_bytes; });
       });
     });
   }

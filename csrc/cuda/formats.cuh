@@ -13,8 +13,10 @@
 
 namespace jax_ep::gpu {
 
-template <class T, Memory kMemory>
+template <class T, Memory kFrom, Memory kTo = kFrom>
 struct Floats {
+  static constexpr bool kIsFp8 = false;
+
   template <int N>
   struct Bits {
     Vector<T, N> vector;
@@ -31,7 +33,7 @@ struct Floats {
   template <class Segment>
   __device__ __forceinline__ Bits<Segment::N> load(const Segment& segment, const std::byte* row,
                                                    int column) const {
-    return {segment.template load<kMemory>(reinterpret_cast<const T*>(row), column)};
+    return {segment.template load<kFrom>(reinterpret_cast<const T*>(row), column)};
   }
 
   template <class Segment, int N>
@@ -39,8 +41,8 @@ struct Floats {
                                         const float (&values)[N]) const {
     T elements[N];
     for (int n = 0; n < N; ++n) elements[n] = static_cast<T>(values[n]);
-    segment.template store<kMemory>(bit_cast<Vector<T, N>>(elements), reinterpret_cast<T*>(row),
-                                    column);
+    segment.template store<kTo>(bit_cast<Vector<T, N>>(elements), reinterpret_cast<T*>(row),
+                                column);
   }
 };
 
@@ -56,9 +58,32 @@ JAX_EP_CAST float4 from_e4m3(uint32_t bits) {
   return static_cast<float4>(bit_cast<__nv_fp8x4_e4m3>(bits));
 }
 
-// FP8 in a ring, where a row is padded to whole vectors. A warp's vectors make whole blocks.
+// IEEE division by a normal number, with one reciprocal for many dividends and no branch: a first
+// quotient is corrected by its exact remainder. A quotient that underflows may be off, but is far
+// below E4M3's range. The signs keep a -0.
+struct Divisor {
+  float divisor, reciprocal;
+
+  // An infinite divisor gives zeros.
+  __device__ __forceinline__ static Divisor of(float divisor) {
+    const float finite = fminf(divisor, FLT_MAX), rough = __fdividef(1, divisor);
+    return {finite, __fmaf_rn(__fmaf_rn(-finite, rough, 1), rough, rough)};
+  }
+
+  __device__ __forceinline__ float operator()(float dividend) const {
+    const float quotient = __fmul_rn(dividend, reciprocal);
+    return __fmaf_rn(-__fmaf_rn(quotient, divisor, -dividend), reciprocal, quotient);
+  }
+};
+
+// A lane's share, so that a warp's vectors make whole blocks.
+constexpr int kScaledValues = Fp8::kMostBlock / kWarp;
+
+// FP8 in a ring, where a row is padded to whole vectors.
+template <Memory kFrom>
 struct Scaled {
-  static constexpr int N = Fp8::kMostBlock / kWarp;
+  static constexpr bool kIsFp8 = true;
+  static constexpr int N = kScaledValues;
 
   template <int>
   struct Bits {
@@ -80,42 +105,33 @@ struct Scaled {
   __device__ __forceinline__ Bits<N> load(const Segment& segment, const std::byte* row,
                                           int column) const {
     if (column >= segment.width) return {};
-    return {__ldcg(reinterpret_cast<const uint2*>(row + column)),
-            __ldcg(reinterpret_cast<const float*>(row + scale_at(segment, column)))};
+    return {load_word<kFrom>(reinterpret_cast<const uint2*>(row + column)),
+            load_word<kFrom>(reinterpret_cast<const float*>(row + scale_at(segment, column)))};
   }
 
   template <class Segment>
   __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
                                         const float (&values)[N]) const {
+    // No branch, so that the work on a segment's vectors interleaves.
     uint32_t amax = 0;
     for (int n = 0; n < N; ++n) amax = greater(amax, Fp8::magnitude(values[n]));
     for (int span = 1; span < kWarp; span *= 2) {
-      if (span * N < fp8.block) amax = greater(amax, __shfl_xor_sync(kAllLanes, amax, span));
+      amax = greater(amax, __shfl_xor_sync(kAllLanes, amax, span & (fp8.block / N - 1)));
     }
-    if (column >= segment.width) return;
-    const float scale = fp8.scale(amax);
-    const Divisor divisor{fminf(scale, FLT_MAX), __frcp_rn(scale)};
+    const float scale = fp8.scale(amax, Divisor{Fp8::kLargest, 1 / Fp8::kLargest});
+    const Divisor by_scale = Divisor::of(scale);
     const auto cast = [&](const float* v) {
-      return to_e4m3({divisor(v[0]), divisor(v[1]), divisor(v[2]), divisor(v[3])});
+      return to_e4m3({by_scale(v[0]), by_scale(v[1]), by_scale(v[2]), by_scale(v[3])});
     };
-    __stcg(reinterpret_cast<uint2*>(row + column), make_uint2(cast(values), cast(values + 4)));
-    if ((column & (fp8.block - 1)) != 0) return;
-    __stcg(reinterpret_cast<float*>(row + scale_at(segment, column)), scale);
+    const uint2 bits{cast(values), cast(values + 4)};
+    const bool is_inside = column < segment.width;
+    if (is_inside) __stcg(reinterpret_cast<uint2*>(row + column), bits);
+    if (is_inside & ((column & (fp8.block - 1)) == 0)) {
+      __stcg(reinterpret_cast<float*>(row + scale_at(segment, column)), scale);
+    }
   }
 
  private:
-  // Rounds as IEEE division does, wherever E4M3 can tell, with one reciprocal for a whole block: it
-  // corrects a first quotient by its exact remainder. The signs keep a -0, and the stand-in for an
-  // infinite scale keeps a finite value from becoming NaN.
-  struct Divisor {
-    float finite, reciprocal;
-
-    __device__ __forceinline__ float operator()(float value) const {
-      const float quotient = __fmul_rn(value, reciprocal);
-      return __fmaf_rn(-__fmaf_rn(quotient, finite, -value), reciprocal, quotient);
-    }
-  };
-
   template <class Segment>
   __device__ __forceinline__ int scale_at(const Segment& segment, int column) const {
     return Fp8::scales_at(segment.width) + 4 * (column >> (__ffs(fp8.block) - 1));
@@ -132,6 +148,17 @@ struct Strip {
   __device__ __forceinline__ void load(Format format, const Segment& segment,
                                        const std::byte* row) {
     segment.for_each([&](int d, int column) { bits[d] = format.load(segment, row, column); });
+  }
+
+  // For use inside a loop over a strip. The compiler would widen it once, before the loop, which
+  // takes twice the registers and waits for it before the loop's own loads are under way.
+  __device__ __forceinline__ void keep_narrow() {
+    if constexpr (sizeof(bits[0]) % sizeof(uint32_t) == 0) {
+      uint32_t words[sizeof(bits) / sizeof(uint32_t)];
+      std::memcpy(words, bits, sizeof(bits));
+      for (uint32_t& word : words) asm volatile("" : "+r"(word));
+      std::memcpy(bits, words, sizeof(bits));
+    }
   }
 
   template <class To>

@@ -6,20 +6,10 @@
 
 namespace jax_ep::gpu {
 
-// The place of this lane's item among those that the warp has counted in `counts[row]`, in the
-// order of the lanes. An item of row -1 is not counted.
-template <class Count>
-__device__ __forceinline__ int take_place(Count* counts, int row, unsigned alike) {
-  const int before = row < 0 ? 0 : counts[row];
-  __syncwarp();
-  const int earlier = __popc(alike & ((1u << lane()) - 1));
-  if (row >= 0 && earlier == 0) counts[row] = before + __popc(alike);
-  __syncwarp();
-  return before + earlier;
-}
-
 struct Numbering {
-  // For a small plan's `size` items, of which item i is in `row(i)`, below `rows`. Calls
+  static constexpr int kRows = kSmallExperts + 1;
+
+  // For at most kPiece items, of which item i is in `row(i)`: below `rows`, or -1 for none. Calls
   // `total(row, its items)` for each row, and `use(j, row, place)` for the items `item(j)`, with j
   // below `chosen`.
   //
@@ -28,30 +18,21 @@ struct Numbering {
   template <class Row, class Total, class Chosen, class Use>
   __device__ __forceinline__ static void number(int size, int rows, Row row, Total total,
                                                 int chosen, Chosen item, Use use) {
-    constexpr int kRounds = kSmallChoices / kThreads, kStride = kSmallExperts + 8;
-    struct Memory {
-      uint16_t counts[kWarps][kStride];
-      uint16_t places[kSmallChoices];
-    };
     Memory& memory = workspace<Memory>();
-    const int rounds = ceil_div(size, kThreads), first = warp() * rounds * kWarp + lane();
-
-    int mine[kRounds];
-#pragma unroll
-    for (int r = 0; r < kRounds; ++r) {
-      mine[r] = r < rounds && first + r * kWarp < size ? row(first + r * kWarp) : -1;
-    }
+    // Runs are a power of two long.
+    const int shift = greater(5, 32 - __clz((size - 1) / kWarps));
+    const int first = (warp() << shift) + lane(), end = (warp() + 1) << shift;
     uint16_t* counts = memory.counts[warp()];
+#pragma unroll 2
+    for (int i = first; i < end; i += kWarp) memory.items[i] = i < size ? row(i) : -1;
+    JAX_EP_ROLLED
     for (int i = lane(); i * 8 < rows; i += kWarp) reinterpret_cast<uint4*>(counts)[i] = {};
     __syncwarp();
-#pragma unroll
-    for (int r = 0; r < kRounds; ++r) {
-      if (r >= rounds) break;
-      const unsigned alike = __match_any_sync(kAllLanes, mine[r]);
-      memory.places[first + r * kWarp] = take_place(counts, mine[r], alike);
-    }
+    JAX_EP_ROLLED
+    for (int i = first; i < end; i += kWarp) memory.places[i] = take_place(counts, memory.items[i]);
     __syncthreads();
 
+    JAX_EP_ROLLED
     for (int r = threadIdx.x; r < rows; r += kThreads) {
       int each[kWarps], before = 0;
       for (int w = 0; w < kWarps; ++w) each[w] = memory.counts[w][r];
@@ -60,11 +41,37 @@ struct Numbering {
     }
     __syncthreads();
 
+    JAX_EP_ROLLED
     for (int j = threadIdx.x; j < chosen; j += kThreads) {
-      const int i = item(j), r = row(i);
-      use(j, r, r < 0 ? 0 : memory.counts[i / (rounds * kWarp)][r] + memory.places[i]);
+      const int i = item(j), r = memory.items[i];
+      use(j, r, r < 0 ? 0 : memory.counts[i >> shift][r] + memory.places[i]);
     }
     __syncthreads();
+  }
+
+ private:
+  static constexpr int kRowBits = 10;
+  static_assert(kRows < 1 << kRowBits);
+
+  struct Memory {
+    uint16_t counts[kWarps][round_up(kRows, 8)];
+    int16_t items[kPiece];
+    uint16_t places[kPiece];
+  };
+
+  // The place of this lane's item among those that its warp has counted.
+  __device__ __forceinline__ static int take_place(uint16_t* counts, int row) {
+    // A vote on each bit is several times quicker than __match_any_sync on unlike values.
+    unsigned alike = kAllLanes;
+    for (int bit = 0; bit < kRowBits; ++bit) {
+      const bool is_set = row >> bit & 1;
+      alike &= __ballot_sync(kAllLanes, is_set) ^ (is_set ? 0 : kAllLanes);
+    }
+    const int before = row < 0 ? 0 : counts[row], earlier = __popc(alike & lanes_before());
+    __syncwarp();
+    if (row >= 0 && earlier == 0) counts[row] = before + __popc(alike);
+    __syncwarp();
+    return before + earlier;
   }
 };
 

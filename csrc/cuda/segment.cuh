@@ -5,9 +5,14 @@
 
 namespace jax_ep::gpu {
 
-// XLA's arrays are touched once, and should leave the L2 cache first. A ring is about to be read by
-// another rank. Neither is served from L1.
-enum class Memory { kArray, kRing };
+// What is touched once, or for the last time, should leave the L2 cache first: XLA's arrays, and an
+// inbox that is being added up. The rest of a ring is about to be read by another rank.
+enum class Memory { kOnce, kRing };
+
+template <Memory kMemory, class Word>
+__device__ __forceinline__ Word load_word(const Word* word) {
+  return kMemory == Memory::kOnce ? __ldcs(word) : __ldcg(word);
+}
 
 template <int kBytes>
 struct WordOf {
@@ -40,17 +45,15 @@ struct Vector {
 
   template <Memory kMemory>
   __device__ __forceinline__ void load(const T* from) {
-    for (int w = 0; w < kWords; ++w) {
-      const Word* word = reinterpret_cast<const Word*>(from) + w;
-      words[w] = kMemory == Memory::kArray ? __ldcs(word) : __ldcg(word);
-    }
+    for (int w = 0; w < kWords; ++w)
+      words[w] = load_word<kMemory>(reinterpret_cast<const Word*>(from) + w);
   }
 
   template <Memory kMemory>
   __device__ __forceinline__ void store(T* to) const {
     for (int w = 0; w < kWords; ++w) {
       Word* word = reinterpret_cast<Word*>(to) + w;
-      kMemory == Memory::kArray ? __stcs(word, words[w]) : __stcg(word, words[w]);
+      kMemory == Memory::kOnce ? __stcs(word, words[w]) : __stcg(word, words[w]);
     }
   }
 };

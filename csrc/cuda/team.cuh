@@ -11,15 +11,14 @@
 
 namespace jax_ep::gpu {
 
-template <int kSize>
-struct Block : Network, Numbering {
+struct Team : Network, Numbering {
   __device__ static int thread() { return threadIdx.x; }
-  __device__ static constexpr int size() { return kSize; }
+  __device__ static constexpr int size() { return kThreads; }
   __device__ static void sync() { __syncthreads(); }
   __device__ static bool all(bool value) { return __syncthreads_and(value); }
 
   __device__ static int exclusive_sum(int value, int& total) {
-    using Scan = cub::BlockScan<int, kSize, cub::BLOCK_SCAN_WARP_SCANS>;
+    using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ typename Scan::TempStorage storage;
     Scan(storage).ExclusiveSum(value, value, total);
     __syncthreads();  // The next scan uses the same storage.
@@ -28,7 +27,7 @@ struct Block : Network, Numbering {
 
   // For thread 0.
   __device__ static int greatest(int value) {
-    using Reduce = cub::BlockReduce<int, kSize>;
+    using Reduce = cub::BlockReduce<int, kThreads>;
     __shared__ typename Reduce::TempStorage storage;
     return Reduce(storage).Reduce(value, [](int a, int b) { return greater(a, b); });
   }
@@ -44,13 +43,22 @@ struct Block : Network, Numbering {
     auto* first = static_cast<uint8_t*>(data);
     const int64_t head = lesser<int64_t>(bytes, -reinterpret_cast<uintptr_t>(first) % 16);
     const int64_t vectors = (bytes - head) / 16, tail = head + 16 * vectors;
-#pragma unroll 1
-    for (int64_t i = thread(); i < vectors; i += kSize) {
+    JAX_EP_ROLLED
+    for (int64_t i = thread(); i < vectors; i += kThreads) {
       __stcs(reinterpret_cast<uint4*>(first + head) + i, make_uint4(word, word, word, word));
     }
     const uint8_t value = word >> thread() % 4 * 8;
     if (thread() < head) first[thread()] = value;
     if (tail + thread() < bytes) first[tail + thread()] = value;
+  }
+
+  // Starts to bring memory near that will soon be read.
+  __device__ static void prefetch(const void* data, int bytes) {
+    constexpr int kLine = 128;
+    JAX_EP_ROLLED
+    for (int at = thread() * kLine; at < bytes; at += kThreads * kLine) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + at));
+    }
   }
 
   __device__ static void add(uint64_t* word, uint64_t value) {
@@ -80,7 +88,5 @@ struct Block : Network, Numbering {
     if (polls > 256) __nanosleep(500);
   }
 };
-
-using Team = Block<kThreads>;
 
 }  // namespace jax_ep::gpu

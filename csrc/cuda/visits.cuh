@@ -15,9 +15,9 @@ struct Visit {
 };
 
 struct VisitList {
-  static constexpr int kEntries = 2048;
-  static constexpr int kVisits = 512;
-  static_assert(kEntries >= kMaxTopK && kVisits <= kThreads);
+  static constexpr int kEntries = 1024;
+  static constexpr int kVisits = 256;
+  static_assert(kEntries >= kMaxTopK);
 
   int size;
   int next_item;
@@ -41,65 +41,72 @@ struct Sources {
   __device__ int token(int pair) const { return pair / count; }
 };
 
-// Reads the rows and weights of `pairs` (source, token) pairs, one choice a thread.
-template <class Call>
-__device__ __forceinline__ void load_entries(const Call& call, const Step<Team>& step,
-                                             Sources sources, int first, int pairs) {
+// Lists the real rows of `pairs` (source, token) pairs, in the order of the choices, and the visits
+// that are admitted. A pair takes as many lanes as its choices, rounded up to a power of two.
+template <class Call, class Admit>
+__device__ __forceinline__ void list_visits(const Call& call, const Step<Team>& step,
+                                            Sources sources, int first, int pairs, Admit admit) {
   VisitList& list = visit_list();
   const Routing& routing = call.routing;
-  for (int entry = threadIdx.x; entry < pairs * routing.top_k; entry += kThreads) {
-    const int pair = first + entry / routing.top_k, k = entry % routing.top_k;
-    const int source = sources.source(step, pair), i = sources.token(pair);
-    const int32_t row = __ldcg(routing.row_of + routing.choice(source, step.token(i)) + k);
-    list.weight[entry] = call.weighted ? __ldcg(step.weights(call, source, i) + k) : 1.0f;
-    list.row[entry] = row;
+  const int shift = lesser(32 - __clz(routing.top_k - 1), 5), lanes = 1 << shift;
+  const int own = lane() & (lanes - 1);
+  const unsigned mates = (kAllLanes >> (kWarp - lanes)) << (lane() - own);
+  JAX_EP_ROLLED
+  for (int start = warp() * kWarp; start >> shift < pairs; start += kThreads) {
+    const int p = (start + lane()) >> shift;
+    Visit visit{nullptr, static_cast<int16_t>(sources.source(step, first + p)),
+                static_cast<int16_t>(sources.token(first + p)),
+                static_cast<int16_t>(p * routing.top_k), 0};
+    const int32_t* rows = routing.row_of + routing.choice(visit.source, step.token(visit.i));
+    JAX_EP_ROLLED
+    for (int k = own; k - own < routing.top_k; k += lanes) {
+      const bool is_choice = p < pairs && k < routing.top_k;
+      const int32_t row = is_choice ? rows[k] : -1;
+      const float weight =
+          is_choice && call.weighted ? step.weights(call, visit.source, visit.i)[k] : 1.0f;
+      const unsigned real = __ballot_sync(kAllLanes, routing.is_row(row)) & mates;
+      if (routing.is_row(row)) {
+        const int entry = visit.entry + visit.rows + __popc(real & lanes_before());
+        list.row[entry] = row;
+        list.weight[entry] = weight;
+        list.choice[entry] = k;
+      }
+      visit.rows += __popc(real);
+    }
+    if (own == 0 && p < pairs && admit(visit)) list.visits[atomicAdd(&list.size, 1)] = visit;
   }
-}
-
-// Moves a pair's real rows to the front of its entries, in the order of the choices.
-__device__ __forceinline__ int compact_entries(const Routing& routing, int entry) {
-  VisitList& list = visit_list();
-  int rows = 0;
-  for (int k = 0; k < routing.top_k; ++k) {
-    if (!routing.is_row(list.row[entry + k])) continue;
-    list.row[entry + rows] = list.row[entry + k];
-    list.weight[entry + rows] = list.weight[entry + k];
-    list.choice[entry + rows++] = k;
-  }
-  return rows;
 }
 
 // One thread calls `admit(visit)` for each pair; it sets `visit.peer` and says whether there is
 // work. Then one warp calls `work(visit, part)` for each part < `parts` of each admitted visit.
 // Warps take items as they become free; no result depends on which takes which.
-template <class Call, class Admit, class Work>
+// Last, once all that work is done, one warp calls `finish(visit)` for each, if that is given.
+template <class Call, class Admit, class Work, class... Finish>
 __device__ __forceinline__ void for_each_visit(const Call& call, const Step<Team>& step,
-                                               Sources sources, int parts, Admit admit, Work work) {
+                                               Sources sources, int parts, Admit admit, Work work,
+                                               Finish... finish) {
   VisitList& list = visit_list();
-  const int top_k = call.routing.top_k, all_pairs = sources.count * step.tile.tokens;
-  const int batch = lesser(VisitList::kVisits, VisitList::kEntries / top_k);
+  const int all_pairs = sources.count * step.tile.tokens;
+  const int batch =
+      lesser(VisitList::kVisits, VisitList::kEntries >> (32 - __clz(call.routing.top_k - 1)));
   for (int first = 0; first < all_pairs; first += batch) {
-    const int pairs = lesser(batch, all_pairs - first);
-    if (threadIdx.x == 0) list.size = list.next_item = 0;
-    load_entries(call, step, sources, first, pairs);
-    __syncthreads();
-    if (const int p = threadIdx.x; p < pairs) {
-      Visit visit;
-      visit.source = sources.source(step, first + p);
-      visit.i = sources.token(first + p);
-      visit.entry = p * top_k;
-      visit.rows = compact_entries(call.routing, visit.entry);
-      if (admit(visit)) list.visits[atomicAdd(&list.size, 1)] = visit;
+    if (threadIdx.x == 0) {
+      list.size = 0;
+      list.next_item = kWarps;
     }
     __syncthreads();
-    for (const int items = list.size * parts;;) {
-      int item = 0;
+    list_visits(call, step, sources, first, lesser(batch, all_pairs - first), admit);
+    __syncthreads();
+    for (int item = warp(), items = list.size * parts; item < items;) {
+      work(list.visits[item / parts], item % parts);
       if (lane() == 0) item = atomicAdd(&list.next_item, 1);
       item = __shfl_sync(kAllLanes, item, 0);
-      if (item >= items) break;
-      work(list.visits[item / parts], item % parts);
     }
     __syncthreads();
+    if constexpr (sizeof...(finish) > 0) {
+      for (int v = warp(); v < list.size; v += kWarps) (finish(list.visits[v]), ...);
+      __syncthreads();
+    }
   }
 }
 

@@ -29,6 +29,7 @@ struct Team {
   }
 
   // See cuda/numbering.cuh.
+  static constexpr int kRows = kSmallExperts + 1;
   template <class Row, class Total, class Chosen, class Use>
   static void number(int size, int rows, Row row, Total total, int chosen, Chosen item, Use use) {
     std::vector<int> counts(rows), places(size);
@@ -46,6 +47,7 @@ struct Team {
     }
   }
 
+  static void prefetch(const void*, int) {}
   static void add(uint64_t* word, uint64_t value) { *word += value; }
   static uint64_t load_acquire(uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
   static void store_release(uint64_t* word, uint64_t value) {
