@@ -1,6 +1,15 @@
 """Expert-parallel dispatch and combine for JAX. docs/api.md is the reference."""
 
-from jax_ep._src.api import combine, dispatch, plan, plan_and_dispatch
+from jax_ep._src.api import (
+    combine,
+    combine_finish,
+    combine_start,
+    dispatch,
+    dispatch_finish,
+    dispatch_start,
+    plan,
+    plan_and_dispatch,
+)
 from jax_ep._src.errors import Error
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.plan import Plan
@@ -13,7 +22,11 @@ __all__ = [
     "Quantized",
     "check",
     "combine",
+    "combine_finish",
+    "combine_start",
     "dispatch",
+    "dispatch_finish",
+    "dispatch_start",
     "finalize",
     "info",
     "init",

@@ -79,6 +79,9 @@ WRONG_VALUES = {
     "plan is not one rank's plan": lambda: jax_ep.dispatch(
         X, jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), plan())
     ),
+    r"pending holds the shapes \(\(1, 20, 8\),\).*under vmap": lambda: jax_ep.dispatch_finish(
+        jax.vmap(lambda x: jax_ep.dispatch_start(x, plan()))(X[None])
+    ),
 }
 
 WRONG_TYPES = {
@@ -107,6 +110,10 @@ WRONG_TYPES = {
     ),
     "addend is a float; pass an array": lambda: jax_ep.combine(ROWS, plan(), addend=1.0),
     "wire is 'wide'; pass a dtype": lambda: jax_ep.combine(ROWS, plan(), wire="wide"),
+    "pending is a ndarray; pass what jax_ep.combine_start": lambda: jax_ep.combine_finish(ROWS),
+    "pending comes from combine_start.*pass it to combine_finish": lambda: jax_ep.dispatch_finish(
+        jax_ep.combine_start(ROWS, plan())
+    ),
 }
 
 
@@ -136,6 +143,12 @@ def test_a_call_outside_shard_map():
     Job("host")
     with pytest.raises(jax_ep.Error, match=r"call it inside jax\.shard_map"):
         jax.jit(plan)(IDS)
+
+
+def test_a_finish_outside_shard_map():
+    pending = jax.eval_shape(Job("host").shard_map(lambda: jax_ep.dispatch_start(X, plan())))
+    with pytest.raises(jax_ep.Error, match=r"dispatch_finish\(\) was called outside shard_map"):
+        jax_ep.dispatch_finish(pending)
 
 
 def test_an_axis_that_is_not_manual_or_that_init_was_not_given():

@@ -15,8 +15,9 @@ from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.fp8 import Fp8
 from jax_ep._src.group import AxisName, Group
+from jax_ep._src.pending import Pending, finish
 from jax_ep._src.plan import Plan
-from jax_ep._src.primitives import exchange, planning
+from jax_ep._src.primitives import exchange, marks, planning
 
 # An array or a pytree of them.
 Tree = Any
@@ -82,11 +83,7 @@ def dispatch(
       `x` with each leaf as `[C, ...]`, grouped by local expert; or as `[L, n, ...]` if the plan has
       an `expert_capacity`.
     """
-    group = operands.group_of("dispatch", plan)
-    routing = _routing(plan, group)
-    spec = _move_spec(plan, zero_tail)
-    shipment = parcels.Shipment(x, weights, wire, quantize, routing.rank_of, group, spec)
-    return shipment.unpack(_send(shipment.parcels, routing, group), operands.row_axes(plan))
+    return _dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=False).unpack()
 
 
 def combine(
@@ -114,19 +111,7 @@ def combine(
     Returns:
       `[T, ...]` in the dtype of `rows`.
     """
-    group = operands.group_of("combine", plan)
-    routing = _routing(plan, group)
-    rows = checks.array("rows", rows)
-    checks.summable("rows", rows, "combine")
-    source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
-    [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
-    spec = _with_wire(_move_spec(plan, zero_tail), wire, rows.dtype)
-    ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
-    weights = operands.weights_for(weights, ids.shape)
-    addend = operands.addend_for(addend, tokens + rows.shape[leaf.leading :], rows.dtype)
-    _, flat, scale, start = operands.varying(group, ids, leaf.flat(), weights, addend)
-    y = exchange.combine(routing, [(flat, scale)], start, group=group, spec=spec)
-    return leaf.restore(y, tokens)
+    return _combine(rows, plan, weights, zero_tail, wire, addend, overlap=False).unpack()
 
 
 def plan_and_dispatch(
@@ -161,7 +146,86 @@ def plan_and_dispatch(
     )
     made = _as_plan(arrays, group, spec)
     results = [rows, *_send(others, _routing(made, group), group)]
-    return shipment.unpack(results, operands.row_axes(made)), made
+    return shipment.manifest(operands.row_axes(made)).unpack(results), made
+
+
+def dispatch_start(
+    x: Tree,
+    plan: Plan,
+    weights: ArrayLike | None = None,
+    *,
+    zero_tail: bool = True,
+    wire: Fp8 | None = None,
+    quantize: Fp8 | None = None,
+) -> Pending:
+    """Begins a `dispatch`, whose arguments it takes.
+
+    On `cuda` the tokens travel beside the work that is traced between this and `dispatch_finish`.
+
+    Returns:
+      A pytree, to be given to `dispatch_finish`.
+    """
+    return _dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=True)
+
+
+def dispatch_finish(pending: Pending) -> Tree:
+    """What `dispatch` gives, from what `dispatch_start` returned."""
+    return finish("dispatch", pending)
+
+
+def combine_start(
+    rows: ArrayLike,
+    plan: Plan,
+    weights: ArrayLike | None = None,
+    *,
+    zero_tail: bool = True,
+    wire: Fp8 | DTypeLike | None = None,
+    addend: ArrayLike | None = None,
+) -> Pending:
+    """Begins a `combine`, whose arguments it takes.
+
+    On `cuda` the sums travel beside the work that is traced between this and `combine_finish`.
+
+    Returns:
+      A pytree, to be given to `combine_finish`.
+    """
+    return _combine(rows, plan, weights, zero_tail, wire, addend, overlap=True)
+
+
+def combine_finish(pending: Pending) -> Array:
+    """What `combine` gives, from what `combine_start` returned."""
+    return finish("combine", pending)
+
+
+def _dispatch(
+    x: Tree, plan: Plan, weights: Any, zero_tail: Any, wire: Any, quantize: Any, overlap: bool
+) -> Pending:
+    group = operands.group_of("dispatch_start" if overlap else "dispatch", plan)
+    routing = _routing(plan, group)
+    spec = _move_spec(plan, zero_tail, overlap)
+    shipment = parcels.Shipment(x, weights, wire, quantize, routing.rank_of, group, spec)
+    manifest = shipment.manifest(operands.row_axes(plan))
+    return Pending.of("dispatch", group, manifest, _send(shipment.parcels, routing, group))
+
+
+def _combine(
+    rows: Any, plan: Plan, weights: Any, zero_tail: Any, wire: Any, addend: Any, overlap: bool
+) -> Pending:
+    group = operands.group_of("combine_start" if overlap else "combine", plan)
+    routing = _routing(plan, group)
+    rows = checks.array("rows", rows)
+    checks.summable("rows", rows, "combine")
+    source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
+    [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
+    spec = _with_wire(_move_spec(plan, zero_tail, overlap), wire, rows.dtype)
+    ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
+    weights = operands.weights_for(weights, ids.shape)
+    addend = operands.addend_for(addend, tokens + rows.shape[leaf.leading :], rows.dtype)
+    _, flat, scale, start = operands.varying(group, ids, leaf.flat(), weights, addend)
+    if overlap:
+        flat, scale, start = marks.opening(group, flat, scale, start)
+    y = exchange.combine(routing, [(flat, scale)], start, group=group, spec=spec)
+    return Pending.of("combine", group, parcels.Manifest.of_array(leaf.form(), tokens), [[y]])
 
 
 def _as_plan(arrays: Sequence[Array], group: Group, spec: PlanSpec) -> Plan:
@@ -173,8 +237,9 @@ def _routing(plan: Plan, group: Group) -> Routing:
     return Routing(*operands.varying(group, plan._row_of, plan._rank_of, plan._gaps))
 
 
-def _move_spec(plan: Plan, zero_tail: Any) -> MoveSpec:
-    return MoveSpec(plan.row_expert.size, plan._batched, checks.flag("zero_tail", zero_tail))
+def _move_spec(plan: Plan, zero_tail: Any, overlap: bool) -> MoveSpec:
+    zero_tail = checks.flag("zero_tail", zero_tail)
+    return MoveSpec(plan.row_expert.size, plan._batched, zero_tail, overlap=overlap)
 
 
 def _with_wire(spec: MoveSpec, wire: Any, dtype: Any) -> MoveSpec:
@@ -190,7 +255,9 @@ def _with_wire(spec: MoveSpec, wire: Any, dtype: Any) -> MoveSpec:
 
 
 def _send(some: Sequence[parcels.Parcel], routing: Routing, group: Group) -> list[Sequence[Array]]:
-    return [
-        exchange.dispatch(routing, parcel.arrays, parcel.weights, group=group, spec=parcel.spec)
-        for parcel in some
-    ]
+    results = []
+    for parcel in some:
+        arrays: list[Any] = [*parcel.arrays, parcel.weights]
+        *leaves, weights = marks.opening(group, *arrays) if parcel.spec.overlap else arrays
+        results.append(exchange.dispatch(routing, leaves, weights, group=group, spec=parcel.spec))
+    return results

@@ -4,15 +4,19 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax._src import config, core, dispatch, distributed, effects, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 from jax.typing import DTypeLike
 
 TOKEN = core.abstract_token
+
+T = TypeVar("T")
 
 
 # XLA's CPU runtime starts independent calls in any order, so the `host` backend chains its calls
@@ -80,6 +84,36 @@ def lower_with_token(
         token, *results = mlir.lower_fun(flat)(inner, ctx.tokens_in.get(order), *operands)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({order: token})))
     return results
+
+
+def register_lowering_in_place(primitive: Any, rule: Callable[..., Sequence[Any]]) -> None:
+    """The rule runs for each equation, in its block, and sees what produced its operands."""
+    mlir.register_lowering(primitive, rule, cacheable=False)
+
+
+def module_state(ctx: Any, kind: Callable[[], T]) -> T:
+    """The one `kind()` of the module being lowered, whichever of its functions `ctx` is in."""
+    return ctx.module_context.cached_primitive_lowerings.setdefault(kind, kind())
+
+
+def lower_out_of_line(
+    ctx: Any, name: str, emit: Callable[..., Any], operands: Sequence[ir.Value]
+) -> Sequence[ir.Value]:
+    """Calls a new function of the module, whose body is `emit(*arguments) -> results`.
+
+    JAX copies what a lowering rule emits, but not the functions that it calls. So the operations of
+    this body can still be changed while the rest of the module is lowered.
+    """
+    module = ctx.module_context
+    outputs = [mlir.aval_to_ir_type(module, aval) for aval in ctx.avals_out]
+    signature = ir.FunctionType.get([operand.type for operand in operands], outputs)
+    function: Any = func.FuncOp(name, signature, ip=module.ip)
+    function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    symbol = module.symbol_table.insert(function).value
+    block = function.add_entry_block()
+    with ir.InsertionPoint(block):
+        func.ReturnOp(emit(*block.arguments))
+    return list(func.CallOp(outputs, ir.FlatSymbolRefAttr.get(symbol), list(operands)).results)
 
 
 def aval_like(aval: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:

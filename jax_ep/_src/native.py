@@ -10,6 +10,8 @@ import jaxlib.version
 
 from jax_ep._src.errors import StateError
 
+TARGET_PREFIX = "jax_ep_"
+
 _CURES = {
     "host": "run `pip install .`",
     "cuda": "run `pip install .` with nvcc on the PATH",
@@ -50,4 +52,4 @@ def register_handlers(name: str) -> None:
 
 
 def target(name: str, operation: str) -> str:
-    return f"jax_ep_{name}_{operation}"
+    return f"{TARGET_PREFIX}{name}_{operation}"

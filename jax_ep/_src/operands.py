@@ -144,6 +144,19 @@ def weights_for(weights: Any, shape: Sequence[int]) -> Array | None:
 
 
 @dataclasses.dataclass(frozen=True)
+class Form:
+    """What `Leaf.flat` takes away from a row."""
+
+    shape: tuple[int, ...]
+    key_impl: Any
+
+    def restore(self, flat: Array, leading: tuple[int, ...]) -> Array:
+        """For rows that have the axes `leading`."""
+        data = flat.reshape(*leading, *self.shape)
+        return data if self.key_impl is None else jax.random.wrap_key_data(data, impl=self.key_impl)
+
+
+@dataclasses.dataclass(frozen=True)
 class Leaf:
     """One array of the tokens or the rows."""
 
@@ -164,12 +177,9 @@ class Leaf:
         rows, row = data.shape[: self.leading], data.shape[self.leading :]
         return data.reshape(math.prod(rows), math.prod(row))
 
-    def restore(self, flat: Array, leading: tuple[int, ...]) -> Array:
-        """Undoes `flat`, for rows that have the axes `leading`."""
-        data = flat.reshape(*leading, *self._data().shape[self.leading :])
-        if self._is_key:
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(self.array))
-        return data
+    def form(self) -> Form:
+        key_impl = jax.random.key_impl(self.array) if self._is_key else None
+        return Form(self._data().shape[self.leading :], key_impl)
 
 
 def leaves_of(

@@ -23,6 +23,32 @@ class Parcel:
     spec: MoveSpec
 
 
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """How the results of a call's exchanges make its result. It holds no array."""
+
+    structure: Any
+    leading: tuple[int, ...]
+    forms: tuple[operands.Form, ...]
+    # For each exchange, the places of its leaves, and their format if they arrive quantised.
+    contents: tuple[tuple[tuple[int, ...], Fp8 | None], ...]
+
+    @classmethod
+    def of_array(cls, form: operands.Form, leading: tuple[int, ...]) -> "Manifest":
+        return cls(jax.tree.structure(0), leading, (form,), (((0,), None),))
+
+    def unpack(self, results: Sequence[Sequence[Array]]) -> Any:
+        leaves: list[Any] = [None] * len(self.forms)
+        for (places, fp8), arrays in zip(self.contents, results, strict=True):
+            if fp8:
+                values, scales = (array.reshape(*self.leading, array.shape[1]) for array in arrays)
+                leaves[places[0]] = Quantized(values, lay_out(scales, fp8))
+            else:
+                for place, array in zip(places, arrays, strict=True):
+                    leaves[place] = self.forms[place].restore(array, self.leading)
+        return jax.tree.unflatten(self.structure, leaves)
+
+
 class Shipment:
     """The checked arguments of a dispatch, as `parcels`. Those with nothing to send come last.
 
@@ -64,17 +90,14 @@ class Shipment:
                 shared = self.parcels[-1] if can_share else shared
         self.parcels.sort(key=lambda parcel: parcel.arrays[0].size == 0)
 
-    def unpack(self, results: Sequence[Sequence[Array]], leading: tuple[int, ...]) -> Any:
-        """The pytree of rows, with the axes `leading`, from the results of each parcel."""
-        rows: list[Any] = [None] * len(self._leaves)
-        for parcel, arrays in zip(self.parcels, results, strict=True):
-            if self._fp8 and parcel.spec.quantize:
-                values, scales = (array.reshape(*leading, array.shape[1]) for array in arrays)
-                rows[parcel.places[0]] = Quantized(values, lay_out(scales, self._fp8))
-            else:
-                for place, array in zip(parcel.places, arrays, strict=True):
-                    rows[place] = self._leaves[place].restore(array, leading)
-        return jax.tree.unflatten(self._structure, rows)
+    def manifest(self, leading: tuple[int, ...]) -> Manifest:
+        """For rows with the axes `leading`."""
+        forms = tuple(leaf.form() for leaf in self._leaves)
+        contents = tuple(
+            (tuple(parcel.places), self._fp8 if parcel.spec.quantize else None)
+            for parcel in self.parcels
+        )
+        return Manifest(self._structure, leading, forms, contents)
 
 
 def with_fp8(spec: MoveSpec, fp8: Fp8 | None, quantize: bool = False) -> MoveSpec:

@@ -45,6 +45,8 @@ class MoveSpec:
     fp8_pow2: bool = False
     # Dispatch returns the FP8 that travelled.
     quantize: bool = False
+    # On `cuda`, the call runs beside the work between its marks; see primitives/marks.py.
+    overlap: bool = False
 
     def blocks(self, width: int) -> int:
         return -(-width // self.fp8_block)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from jax_ep._src import compat, native
+from jax_ep._src.backends import cuda_calls
 from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
 from jax_ep._src.group import Group
 
@@ -86,9 +87,10 @@ class FfiBackend:
     ) -> Sequence[Array]:
         given = [operand for operand in operands if operand is not None]
         numbers = {k: np.int64(v) for k, v in (attributes | {"group": self._group.key}).items()}
+        if self._group.backend == "cuda":
+            overlap = bool(numbers.pop("overlap", False))
+            return cuda_calls.call(self._group.module, name, given, types, numbers, overlap)
         target = native.target(self._group.module, name)
-        if self.token is None:
-            return jax.ffi.ffi_call(target, types)(*given, **numbers)
         call = jax.ffi.ffi_call(target, [*types, compat.TOKEN])
         *results, self.token = call(*given, self.token, **numbers)
         return results

@@ -1,0 +1,125 @@
+"""Emits a call of the `cuda` backend for one of the handlers in xla_ffi/cuda_handlers.cc.
+
+A whole call is one custom call. A call that may overlap other work is four operations, which
+windows.py then moves apart:
+
+    held             = optimization_barrier(operands)
+    results, ticket  = <call>_start(held)
+    results          = done(results, held, ticket)
+    results          = optimization_barrier(results)
+
+XLA takes a custom call to be over when it returns. `done` keeps it from reusing the buffers before
+then. The barriers, the pin and the seal, keep it from giving `done` other buffers than the start's:
+a recomputed twin of an operand, or the slice of a loop's output that a result is bound for.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_ep._src import compat, native
+from jax_ep._src.backends.base import Array
+
+_TICKET = jax.core.ShapedArray((1,), jnp.int32)
+
+
+def call(
+    module: str,
+    name: str,
+    operands: Sequence[Array],
+    types: Sequence[ShapeDtypeStruct],
+    attributes: Mapping[str, Any],
+    overlap: bool,
+) -> Sequence[Array]:
+    """For use while lowering, since it has no derivatives."""
+    params = {"module": module, "name": name, "attributes": tuple(attributes.items())}
+    return _call_p.bind(*operands, types=tuple(types), overlap=overlap, **params)
+
+
+def is_start(op: ir.Operation | None) -> bool:
+    return _has_target(op, "_start")
+
+
+def is_done(op: ir.Operation | None) -> bool:
+    return _has_target(op, "_done")
+
+
+def _has_target(op: ir.Operation | None, ending: str) -> bool:
+    if op is None or op.name != "stablehlo.custom_call":
+        return False
+    target = ir.StringAttr(op.attributes["call_target_name"]).value
+    return target.startswith(native.TARGET_PREFIX) and target.endswith(ending)
+
+
+@dataclasses.dataclass
+class _Program:
+    """A group's kernels must run one at a time. So if a program has a start anywhere, all its whole
+    calls go to the joined handlers, which cannot be part of a CUDA graph."""
+
+    has_start: bool = False
+    unjoined: list[ir.Operation] = dataclasses.field(default_factory=list)
+
+    def retarget(self) -> None:
+        while self.has_start and self.unjoined:
+            attributes = self.unjoined.pop().attributes
+            target = ir.StringAttr(attributes["call_target_name"]).value
+            attributes["call_target_name"] = ir.StringAttr.get(f"{target}_joined")
+
+
+def _lower(
+    ctx: Any,
+    *operands: ir.Value,
+    module: str,
+    name: str,
+    attributes: tuple[tuple[str, Any], ...],
+    overlap: bool,
+    **_: Any,
+) -> Sequence[ir.Value]:
+    program = compat.module_state(ctx, _Program)
+    target = native.target(module, name)
+
+    def emit_whole(*arguments: ir.Value) -> Any:
+        results: Any = jax.ffi.ffi_lowering(target)(ctx, *arguments, **dict(attributes))
+        program.unjoined.append(results[0].owner)
+        return results
+
+    if overlap:
+        program.has_start = True
+        results = _emit_pair(ctx, operands, module, name, dict(attributes))
+    else:
+        results = compat.lower_out_of_line(ctx, target, emit_whole, operands)
+    program.retarget()
+    return results
+
+
+def _emit_pair(
+    ctx: Any, operands: Sequence[ir.Value], module: str, name: str, attributes: dict[str, Any]
+) -> Any:
+    start = jax.ffi.ffi_lowering(native.target(module, f"{name}_start"), has_side_effect=True)
+    done = jax.ffi.ffi_lowering(
+        native.target(module, "done"),
+        has_side_effect=True,
+        operand_output_aliases={i: i for i in range(len(ctx.avals_out))},
+    )
+    held = stablehlo.OptimizationBarrierOp(list(operands)).results
+    started: Any = start(ctx.replace(avals_out=[*ctx.avals_out, _TICKET]), *held, **attributes)
+    *results, ticket = started
+    avals = [*ctx.avals_out, *ctx.avals_in, _TICKET]
+    arrived: Any = done(ctx.replace(avals_in=avals), *results, *held, ticket)
+    return stablehlo.OptimizationBarrierOp(list(arrived)).results
+
+
+_call_p = Primitive("jax_ep_cuda_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(
+    lambda *avals, types, **_: [compat.aval_like(avals[0], t.shape, t.dtype) for t in types]
+)
+mlir.register_lowering(_call_p, _lower)

@@ -1,0 +1,63 @@
+"""What a start hands to its finish."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_ep._src import runtime
+from jax_ep._src.backends.base import Array
+from jax_ep._src.errors import ArgumentError, ArgumentTypeError
+from jax_ep._src.group import Group
+from jax_ep._src.parcels import Manifest
+from jax_ep._src.primitives import marks
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pending:
+    """A call that has begun. It is a pytree of ordinary arrays, and holds no buffer state."""
+
+    _results: list[list[Array]]  # Of each exchange, as its primitive gave them.
+    _call: str = dataclasses.field(metadata=_STATIC)
+    _axes: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+    _shapes: tuple[Any, ...] = dataclasses.field(metadata=_STATIC)
+    _manifest: Manifest = dataclasses.field(metadata=_STATIC)
+
+    @classmethod
+    def of(
+        cls, call: str, group: Group, manifest: Manifest, results: Sequence[Sequence[Array]]
+    ) -> "Pending":
+        return cls(
+            [list(arrays) for arrays in results], call, group.axes, _shapes(results), manifest
+        )
+
+    def unpack(self) -> Any:
+        return self._manifest.unpack(self._results)
+
+
+def finish(call: str, pending: Any) -> Any:
+    """The result of a "dispatch" or a "combine", from a pending value that the user hands back."""
+    if not isinstance(pending, Pending):
+        raise ArgumentTypeError(
+            f"pending is a {type(pending).__name__}; pass what jax_ep.{call}_start returned"
+        )
+    if pending._call != call:
+        raise ArgumentTypeError(
+            f"pending comes from {pending._call}_start, but {call}_finish takes what {call}_start "
+            f"returned; pass it to {pending._call}_finish"
+        )
+    group = runtime.current_group(f"{call}_finish", pending._axes)
+    if (shapes := _shapes(pending._results)) != pending._shapes:
+        raise ArgumentError(
+            f"pending holds the shapes {shapes} but {call}_start gave it {pending._shapes}; "
+            "pass one rank's pending value unchanged, and finish a batch of them under vmap"
+        )
+    return pending._manifest.unpack([marks.closing(group, *arrays) for arrays in pending._results])
+
+
+def _shapes(results: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+    return tuple(getattr(array, "shape", None) for arrays in results for array in arrays)
