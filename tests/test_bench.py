@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import sys
+import types
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import jax_ep
 from jax_ep._src import cli
-from jax_ep._src.bench import cases, harness, run, timing
+from jax_ep._src.bench import cases, harness, profile, run, timing
 from jax_ep._src.bench.floor import Floor
 from jax_ep._src.bench.options import Options
 from jax_ep._src.bench.report import Report, Result, Run
@@ -89,6 +90,34 @@ def test_one_wrong_token_fails_each_case_and_the_others_go_on(quickly, monkeypat
     [only] = Report.read(tmp_path / "out.json").runs
     assert [result.case for result in only.results] == ["xla"]
     assert all("gave a wrong result on rank" in only.failures[name] for name in wrong)
+
+
+def test_the_overlap_case_is_right_and_says_what_the_profile_lacks(quickly, tmp_path, capsys):
+    bench_here(tmp_path / "out.json", ["overlap"])
+    [only] = Report.read(tmp_path / "out.json").runs
+    assert [result.beside_matmul for result in only.results] == [None] * 4
+    assert re.search(r"with halves.*\n.*\n.*profiler gave no GPU events", capsys.readouterr().out)
+
+
+def test_a_profile_counts_the_time_beside_a_matmul_of_the_same_device():
+    def plane(name, **lines):
+        def event(name, start, end):
+            return types.SimpleNamespace(name=name, start_ns=start, duration_ns=end - start)
+
+        lines = [
+            types.SimpleNamespace(name=name, events=[event(*fields) for fields in events])
+            for name, events in lines.items()
+        ]
+        return types.SimpleNamespace(name=name, lines=lines)
+
+    ours = [("void jax_ep::gpu::jax_ep_dispatch<A, B>(Group)", 10, 50), ("jax_ep_combine", 60, 80)]
+    others = [("nvjet_tst", 0, 20), ("gemm_fusion", 15, 30), ("add", 30, 45), ("gemm", 45, 65)]
+    planes = [
+        plane("/device:GPU:0", Stream1=others, Stream2=ours, Ops=ours),
+        plane("/device:GPU:1", Stream1=ours),
+        plane("/host:CPU", Stream1=ours),
+    ]
+    assert profile.nanoseconds(planes) == (30, 120)
 
 
 def test_a_sweep_sets_up_anew_and_outlives_deepep(quickly, monkeypatch, tmp_path, capsys):

@@ -16,7 +16,7 @@ from jax_ep._src.bench.workload import AXIS, Workload, own_values
 from jax_ep._src.errors import StateError
 
 # For programs that are not timed, tuning takes longer than it saves.
-_UNTUNED = {"xla_gpu_autotune_level": 0}
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 
 class Harness:
@@ -39,16 +39,19 @@ class Harness:
         return jax.jit(mapped, compiler_options=options)
 
     def compile(
-        self, function: Callable[..., Any], *arguments: Any, is_timed: bool = False
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        options: dict[str, Any] | None = UNTUNED,
     ) -> Callable[..., Any]:
         """Returns once all ranks have compiled, so that no kernel waits for a compiler."""
-        compiled = self.jit(function, None if is_timed else _UNTUNED).lower(*arguments).compile()
+        compiled = self.jit(function, options).lower(*arguments).compile()
         from_all()
         return compiled
 
     def chain(self, case: Case) -> Callable[[], Any]:
         prepared = case.prepare and self.compile(case.prepare, self.data)(self.data)
-        run = self.compile(case.run, self.data, prepared, is_timed=True)
+        run = self.compile(case.run, self.data, prepared, options=None)
         return functools.partial(run, self.data, prepared)
 
     def seconds(self, case: Case, chain: Callable[[], Any]) -> float:

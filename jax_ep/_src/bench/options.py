@@ -19,7 +19,7 @@ _MODELS = {
     "gpt-oss": (2880, 128, 4),
     "granite": (1024, 32, 8),
 }
-_CASES = [*CASES, "host-cost", "deepep"]
+_CASES = [*CASES, "overlap", "host-cost", "deepep"]
 
 
 def positive(text: str) -> int:

@@ -18,6 +18,8 @@ class Result:
     floor_seconds: float | None = None
     counted_bytes: dict[str, float] = dataclasses.field(default_factory=dict)
     least_bytes: dict[str, float] = dataclasses.field(default_factory=dict)
+    # In a profile, the share of our kernels' time during which their rank ran a matmul.
+    beside_matmul: float | None = None
 
 
 @dataclasses.dataclass

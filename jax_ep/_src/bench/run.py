@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 
 import jax_ep
-from jax_ep._src.bench import cases, floor, peers, session, table, timing, traffic
+from jax_ep._src.bench import cases, floor, overlap, peers, session, table, timing, traffic
 from jax_ep._src.bench.floor import Floor
 from jax_ep._src.bench.harness import Harness
 from jax_ep._src.bench.options import Options
@@ -88,6 +88,8 @@ class _Bench:
         table.show_heading(run)
 
         def measure(name: str) -> None:
+            if name == "overlap":
+                return overlap.measure(harness, functools.partial(self._record, run))
             is_host = name == "host-cost"
             result = _time_host(harness) if is_host else _time_case(harness, least_time, name)
             self._record(run, result)
