@@ -1,4 +1,4 @@
-"""examples/train_moe.py follows the dense model."""
+"""examples/train_moe.py follows the dense model, and two_micro_batches.py the whole calls."""
 
 import re
 import sys
@@ -38,3 +38,14 @@ def test_with_an_fp8_wire_it_ends_within_2_percent_of_its_bfloat16_loss(name, st
     *_, found = train(name, steps, tmp_path, "--wire", "fp8")
     assert wanted < 0.7 * first
     assert found == pytest.approx(wanted, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["host", pytest.param("cuda", marks=needs_gpu)])
+def test_two_micro_batches_agree_with_the_whole_calls(name):
+    script = "examples/two_micro_batches.py"
+    if name == "cuda":
+        output = run(*JAX_EP, "launch", "-n", 4, script, "--tokens", 512, "--hidden", 512)
+    else:
+        flags = "--xla_backend_optimization_level=0"
+        output = run(sys.executable, script, JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
+    assert f"{name} backend: outputs and gradients agree" in output
