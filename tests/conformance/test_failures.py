@@ -78,8 +78,28 @@ def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):
         jax_ep.check()
 
 
-@pytest.mark.parametrize("first", ["plan", "pytree", "quantize"])
-def test_two_devices_in_each_others_places_fail_every_rank(native_backend, several_ranks, first):
+def test_a_small_plan_and_a_large_one_are_told_apart(native_backend, several_ranks):
+    job = Job(native_backend, num_sms=3)
+
+    def disagree(x, ids, _):
+        def rows(experts):
+            made, plan = send(x, ids, {"num_experts": experts, "capacity": 200}, True)
+            return made, plan.num_dropped
+
+        return lax.cond(lax.axis_index(AXIS) == 0, lambda: rows(600), lambda: rows(8))
+
+    rows, dropped = run_unchecked(job, disagree, *round_trip_inputs(job))
+    assert np.isnan(rows).all() and (dropped == -1).all()
+    with pytest.raises(jax_ep.Error, match="with another width, dtype, capacity or option"):
+        jax_ep.check()
+
+
+@pytest.mark.parametrize(
+    ("first", "experts"), [("plan", 8), ("plan", 600), ("pytree", 600), ("quantize", 8)]
+)
+def test_two_devices_in_each_others_places_fail_every_rank(
+    native_backend, several_ranks, first, experts
+):
     job = Job(native_backend)
     order = [1, 0, *range(2, job.size)]
     job.mesh = Mesh(job.mesh.devices[order], (AXIS,))
@@ -88,7 +108,8 @@ def test_two_devices_in_each_others_places_fail_every_rank(native_backend, sever
     def calls(x, ids, weights):
         plain = [x.astype(jnp.float8_e4m3fnuz), ids, x.astype(jnp.float8_e5m2)]
         leaves = [x, plain] if first == "quantize" else [plain, x]
-        rows, plan = send(leaves, ids, {"num_experts": 8}, first != "plan", quantize=jax_ep.Fp8())
+        options = {"num_experts": experts}
+        rows, plan = send(leaves, ids, options, first != "plan", quantize=jax_ep.Fp8())
         wired = jax_ep.dispatch(x, plan, wire=jax_ep.Fp8())
         y = jax_ep.combine(jnp.ones_like(wired), plan, weights, wire=jax_ep.Fp8(), addend=x)
         return (rows, wired, y), plan

@@ -13,8 +13,8 @@ from jax_ep._src.bench.harness import Harness
 from jax_ep._src.bench.peers import from_all
 from jax_ep._src.bench.workload import Data, Workload, scramble
 
-# A copy of this size is far past any cache, so a larger one would only take memory.
-_MOST_WORDS = 2**28
+# A copy of so many words a rank takes far longer than its launch, and fits no cache of a GPU.
+_CPU_WORDS, _GPU_WORDS = 2**20, 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +54,7 @@ def _fullest_rows(work: Workload) -> float:
 
 
 def measure(harness: Harness) -> Floor:
-    """Times a copy that moves as many bytes as one exchange of a mean rank must."""
-    work = harness.work
-    one_way = (1 + work.shape.top_k) * work.tokens * bfloat16_bytes(work)
-    words = min(-(-one_way // 4), _MOST_WORDS)
+    """Times a large copy on all ranks at once."""
+    work, words = harness.work, _CPU_WORDS if jax.default_backend() == "cpu" else _GPU_WORDS
     case = _copy(words, work.links)
     return Floor(work, 4 * words / harness.seconds(case, harness.chain(case)), _fullest_rows(work))
