@@ -107,6 +107,8 @@ class Channel {
     fault.theirs = theirs;
   }
 
+  JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault.kind) != 0; }
+
   JAX_EP_WORKER const Group& group() const { return group_; }
   JAX_EP_WORKER Control& control() const { return *group_.control; }
   JAX_EP_WORKER Progress& progress() const { return control().progress[index_]; }
@@ -138,7 +140,6 @@ class Channel {
   }
 
  private:
-  JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault.kind) != 0; }
   JAX_EP_WORKER float* scalars(std::byte* buffer, int area) const {
     return layout().scalars(buffer, index_, parity(), area);
   }

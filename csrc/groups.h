@@ -57,6 +57,11 @@ JAX_EP_WORKER void refuse_mesh(const Channel<Team>& channel, const PlanCall& cal
   if (Team::thread() == 0) channel.fail(FaultKind::kWrongMesh, -1, *call.position);
 }
 
+// For thread 0, after any `Groups::publish` of its team.
+JAX_EP_WORKER void mark_failed(const PlanCall& call) {
+  *call.rows_needed = *call.num_dropped = *call.num_invalid = -1;
+}
+
 // This rank's groups of rows. One team sizes them, in memory that its planner supplies.
 class Groups {
  public:
@@ -96,9 +101,9 @@ class Groups {
     return needed;
   }
 
-  // Writes the plan's arrays that go by the groups. A failed plan has totals of -1.
+  // Writes the plan's arrays that go by the groups.
   template <class Team>
-  JAX_EP_WORKER void publish(int needed, int invalid, bool ok) const {
+  JAX_EP_WORKER void publish(int needed, int invalid) const {
     const Routing& routing = call_.routing;
     int largest = 0;
     team_for<Team>(size_, [&](int l) {
@@ -114,9 +119,9 @@ class Groups {
                             ? 0
                             : team_sum<Team>(size_, [&](int l) { return wanted(l) - counts_[l]; });
     if (Team::thread() != 0) return;
-    *call_.rows_needed = ok ? needed : -1;
-    *call_.num_dropped = ok ? dropped : -1;
-    *call_.num_invalid = ok ? invalid : -1;
+    *call_.rows_needed = needed;
+    *call_.num_dropped = dropped;
+    *call_.num_invalid = invalid;
   }
 
   // The row of a ticket from one piece of one source, or -1 if it has none on `rank`.

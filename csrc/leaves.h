@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/calls.h"
+#include "csrc/scan.h"
 
 namespace jax_ep {
 
@@ -36,10 +37,13 @@ JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team
   if (!call.has_rows()) return;
   const int groups = call.routing.local_experts;
   const int tails = !call.zero_tail ? 0 : call.routing.batched ? groups : 1;
+  bool is_unpadded = true;
+  team_for<Team>(groups, [&](int l) { is_unpadded &= gaps[l].padding >= gaps[l].tail; });
+  is_unpadded = Team::all(is_unpadded);
   // A group's padding is one item, and its tail enough of them to occupy all teams.
   const int parts = tails == 0 ? 1 : ceil_div(teams, tails);
   JAX_EP_ROLLED
-  for (int item = team; item < groups + tails * parts; item += teams) {
+  for (int item = (is_unpadded ? groups : 0) + team; item < groups + tails * parts; item += teams) {
     const bool is_tail = item >= groups;
     const Gap gap = gaps[is_tail ? groups - 1 - (item - groups) / parts : item];
     int64_t begin = greater(is_tail ? gap.tail : gap.padding, 0);

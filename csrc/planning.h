@@ -104,8 +104,10 @@ JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
   const int needed = groups.size<Team, 4>(channel.rank(), count);
   const int invalid =
       team_sum<Team>(pieces, [&](int piece) { return count(channel.rank(), call.experts, piece); });
-  groups.publish<Team>(needed, invalid, ok);
-  if (Team::thread() == 0) *call.scratch = ok ? channel.parity() : kPlanFailed;
+  groups.publish<Team>(needed, invalid);
+  if (Team::thread() != 0) return;
+  *call.scratch = ok ? channel.parity() : kPlanFailed;
+  if (!ok) mark_failed(call);
 }
 
 // Phase 3, for thread `thread` of `threads`. Phase 2 ended before this began, so its acquires cover

@@ -69,9 +69,15 @@ class SmallPlan {
     const Groups made = groups();
     made.label_rows(channel_.index() * Team::size() + Team::thread(),
                     call_.channels * Team::size());
-    if (channel_.index() != 0) return;
-    const int invalid = ok ? area(channel_.own(), 0).counts[call_.experts] : 0;
-    made.publish<Team>(memory().needed, invalid, ok);
+    const bool publishes = channel_.index() == 0;
+    if (publishes) {
+      made.publish<Team>(memory().needed, ok ? area(channel_.own(), 0).counts[call_.experts] : 0);
+    }
+    if (Team::thread() != 0 || (ok && !publishes)) return;
+    // Any channel's fault fails the plan. This fence pairs with itself in a channel that has
+    // failed: either the publisher sees that fault, or that channel's mark comes after the totals.
+    Team::fence();
+    if (!ok || channel_.has_failed()) mark_failed(call_);
   }
 
   // This team's copy. The plan's own is another team's to write.

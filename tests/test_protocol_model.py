@@ -22,6 +22,10 @@ EVERY_KIND = (
     "DISPATCH + PLANNED + 7",
     "COMBINE + 1",
     "COMBINE + WEIGHTED + 1",
+    # A small plan rides on its dispatch as weights do.
+    "DISPATCH + WEIGHTED + 1",
+    "DISPATCH + WEIGHTED + 1",
+    "DISPATCH + WEIGHTED + 2",
     "PLAN",
 )
 ONE_LAYER = ("PLAN", "DISPATCH + DOTTED + 3", "COMBINE + WEIGHTED + 4", "PLAN")

@@ -28,6 +28,7 @@ Launch decode(Target target, Frame& frame, const Layout& layout) {
     return [=](const Group& group, auto stream) { plan(group, planning, stream); };
   }
   const DispatchCall moving = decode_dispatch(frame, planning.routing, layout);
+  if (moving.probed) throw std::invalid_argument("malformed call: a probe with a plan");
   return
       [=](const Group& group, auto stream) { plan_and_dispatch(group, planning, moving, stream); };
 }

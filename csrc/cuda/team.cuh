@@ -78,6 +78,8 @@ struct Team : Network, Numbering {
   __device__ static uint32_t load_relaxed(uint32_t* word) {
     return LocalRef(*word).load(cuda::memory_order_relaxed);
   }
+  // Sequentially consistent, within the device.
+  __device__ static void fence() { __threadfence(); }
   // Returns the value that it found.
   __device__ static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
     return atomicCAS(word, expected, value);

@@ -54,6 +54,8 @@ struct Team {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
   }
   static uint32_t load_relaxed(uint32_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+  // One thread serves all of a rank's channels.
+  static void fence() {}
   // Returns the value that it found.
   static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);

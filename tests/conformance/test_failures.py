@@ -1,6 +1,7 @@
 """A call that cannot succeed ends, gives NaN, and says why."""
 
 import dataclasses
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -61,6 +62,25 @@ def test_a_rank_that_skips_a_call_is_named_after_the_timeout(native_backend, sev
 
     jax_ep.finalize()
     Job(native_backend).check_round_trip()
+
+
+def test_a_plan_that_fails_on_some_channels_only_is_marked(native_backend, several_ranks):
+    """Rank 1 comes when rank 0 has given up, and finds its signal on the first channel alone."""
+    if native_backend != "host":
+        pytest.skip("a GPU signals on all channels at once")
+    job = Job(native_backend, ranks=2, timeout=0.5, num_sms=4, ranks_per_node=None)
+
+    def wait(rank, ids):
+        time.sleep(1.5 * int(rank))
+        return ids
+
+    def late(ids):
+        ids = jax.pure_callback(wait, jax.typeof(ids), lax.axis_index(AXIS), ids)
+        return jax_ep.plan(ids, num_experts=4, axis_name=AXIS)
+
+    plan = job.get(jax.jit(job.shard_map(late, check_vma=False))(job.put(job.ids(8, 1, 4))))
+    assert (plan.num_dropped == -1).all()
+    assert "waited 0.5 s" in fault()
 
 
 def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):

@@ -28,9 +28,9 @@
 /* A call is a sum of these and its number of tiles. */
 #define DISPATCH 0
 #define COMBINE 16
-#define WEIGHTED 32 /* Its side data is router weights. */
+#define WEIGHTED 32 /* Its side data is router weights, or a small plan. */
 #define DOTTED 64   /* A dispatch that returns dots. */
-#define PLANNED 128 /* A dispatch whose side data is its own plan, read before its step 1. */
+#define PLANNED 128 /* Channel 0 of a dispatch with a large plan, which it reads before step 1. */
 #define PLAN 32     /* Side data and no tiles. */
 #define has_side is(WEIGHTED + PLANNED)
 #define is(flag) (call & (flag))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,8 +17,12 @@ from jax_ep._src.bench.peers import show
 from jax_ep._src.bench.report import Result
 from jax_ep._src.bench.workload import Data, Workload, own_values
 
-# cuBLAS's own choice of kernel, which needs no tuning.
-_CUBLAS = UNTUNED | {"xla_gpu_enable_triton_gemm": False}
+# How XLA is made to take each kind of matmul. Its own Triton kernels have a block for each tile, and
+# need tuning. cuBLAS's are persistent on Hopper, and so lose more when some SMs are taken.
+_MATMULS: dict[str, dict[str, Any]] = {
+    "Triton": {"xla_gpu_cublas_fallback": False},
+    "cuBLAS": UNTUNED | {"xla_gpu_enable_triton_gemm": False},
+}
 
 # The matmul's left side, and a right side that moves each of its columns on by one.
 Factors = tuple[Array, Array]
@@ -76,9 +81,9 @@ def measure(harness: Harness, record: Callable[[Result], None]) -> None:
     def make_factors(rows: int) -> Factors:
         return harness.compile(functools.partial(_factors, rows, width))()
 
-    def compiled(calls: Any, factors: Factors | None) -> Callable[[], Ends]:
+    def compiled(calls: Any, factors: Factors | None, kind: str = "cuBLAS") -> Callable[[], Ends]:
         arguments = (data, plans, factors)
-        run = harness.compile(functools.partial(_chain, calls), *arguments, options=_CUBLAS)
+        run = harness.compile(functools.partial(_chain, calls), *arguments, options=_MATMULS[kind])
         return functools.partial(run, *arguments)
 
     def time(title: str, chain: Callable[[], Ends]) -> Result:
@@ -92,16 +97,21 @@ def measure(harness: Harness, record: Callable[[Result], None]) -> None:
     square, _ = timing.median_seconds(compiled(None, make_factors(width)), loops=1)
     rows = width // 32 * max(1, round(32 * alone.seconds * work.links / square))
     factors = make_factors(rows)
-    record(time("overlap: two matmuls alone", compiled(None, factors)))
-    record(time("overlap: both, with whole calls", compiled("whole", factors)))
-    chain = compiled("halves", factors)
-    both = time("overlap: both, with halves", chain)
-    share = profile.share_beside_matmul(chain)
-    record(dataclasses.replace(both, beside_matmul=share))
     show(f"  each matmul is [{rows}, {width}] x [{width}, {width}] a rank")
+    is_gpu = jax.default_backend() == "gpu"
+    for kind in _MATMULS if is_gpu else ["cuBLAS"]:
+        name = f"overlap, {kind}" if is_gpu else "overlap"
+        record(time(f"{name}: two matmuls alone", compiled(None, factors, kind)))
+        record(time(f"{name}: both, with whole calls", compiled("whole", factors, kind)))
+        chain = compiled("halves", factors, kind)
+        both = time(f"{name}: both, with halves", chain)
+        share = profile.share_beside_matmul(chain)
+        record(dataclasses.replace(both, beside_matmul=share))
+        _show_share(share)
+
+
+def _show_share(share: float | None) -> None:
     if share is None:
         show("  the profiler gave no GPU events of our kernels, so only the times show any overlap")
     else:
-        show(
-            f"  in a profile, a matmul of the same rank ran during {share:.0%} of our kernels' time"
-        )
+        show(f"  in a profile, the same rank ran a matmul during {share:.0%} of our kernels' time")
