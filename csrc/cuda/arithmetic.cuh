@@ -9,7 +9,7 @@ namespace jax_ep::gpu {
 // Calls `use(Tag<Segment>)` with the segments that suit the call's arrays.
 template <class T, bool kHasFp8, int kVectors = kDepth, class Use>
 __device__ __forceinline__ void with_dispatch_segment(const DispatchCall& call, Use use) {
-  constexpr int N = kHasFp8 ? kScaledValues : kVectorBytes / sizeof(T);
+  constexpr int N = kHasFp8 ? Scaled::N : kVectorBytes / sizeof(T);
   const int access = access_bytes(0, call.leaf[0].x, call.leaf[0].rows, call.probe);
   with_segment<N, kVectors, kHasFp8>(access == kVectorBytes && call.width % N == 0, use);
 }
@@ -37,9 +37,9 @@ struct CastStager {
       const int parts = Segment::count(step.tile.width);
       for_each_own(step.tile, parts, target, [&](int i, std::byte* staged, int part) {
         const Segment segment(part, step.tile.width);
-        Strip<Floats<T, Memory::kRing>, Segment> x;
+        Strip<Floats<T>, Segment> x;
         x.load({}, segment, own_token(call, step, i));
-        x.store(Scaled<Memory::kRing>(call.fp8), segment, staged);
+        x.store(Scaled(call.fp8, staging(step)), segment, staged);
       });
     });
   }
@@ -53,18 +53,17 @@ struct RowDeliverer {
   __device__ __forceinline__ static void deliver(const DispatchCall& call, const Step<Team>& step) {
     with_dispatch_segment<T, Format::kIsFp8>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
-      for_each_token(call, step, Segment::count(step.tile.width),
-                     [&](const Visit& visit, int part) {
-                       const Segment segment(part, step.tile.width);
-                       Strip<Format, Segment> x;
-                       x.load(call.fp8, segment, token_of(call, step, visit));
-                       JAX_EP_ROLLED
-                       for (int j = 0; j < visit.rows; ++j) {
-                         x.store(Floats<T, Memory::kOnce>(), segment,
-                                 call.leaf[0].rows + row_offset<T>(call, step, visit, j),
-                                 visit_list().weight[visit.entry + j]);
-                       }
-                     });
+      for_each_token(
+          call, step, Segment::count(step.tile.width), [&](const Visit& visit, int part) {
+            const Segment segment(part, step.tile.width);
+            Strip<Format, Segment> x;
+            x.load({call.fp8, staging(step)}, segment, token_of(call, step, visit));
+            JAX_EP_ROLLED
+            for (int j = 0; j < visit.rows; ++j) {
+              x.store(Floats<T>(), segment, call.leaf[0].rows + row_offset<T>(call, step, visit, j),
+                      visit_list().weight[visit.entry + j]);
+            }
+          });
     });
   }
 };
@@ -75,12 +74,10 @@ template <class T>
 struct DotDeliverer {
   static constexpr bool kMayPlan = false, kMayProbe = true;
   static constexpr int kParts = 4;
-  using Token = Floats<T, Memory::kRing>;
-  using Row = Floats<T, Memory::kOnce>;
+  using Row = Floats<T>;
 
   template <class Segment>
-  __device__ __forceinline__ static float dot(const Segment& segment,
-                                              const Strip<Token, Segment>& x,
+  __device__ __forceinline__ static float dot(const Segment& segment, const Strip<Row, Segment>& x,
                                               const Strip<Row, Segment>& probe) {
     float sum = 0;
     segment.for_each([&](int d, int) {
@@ -101,8 +98,8 @@ struct DotDeliverer {
     JAX_EP_ROLLED
     for (; part < Segment::count(step.tile.width); part += kParts) {
       const Segment segment(part, step.tile.width);
-      Strip<Token, Segment> x;
-      x.load({}, segment, token_of(call, step, visit));
+      Strip<Row, Segment> x;
+      x.load({{}, staging(step)}, segment, token_of(call, step, visit));
       JAX_EP_ROLLED
       for (int j = 0; j < visit.rows; ++j) {
         const int64_t at = row_offset<T>(call, step, visit, j);

@@ -60,7 +60,7 @@ struct Sum {
 // Rows are of T. Sums travel in the format Wire, N values an access.
 template <class T, class Wire, int N>
 struct Mover {
-  using Row = Floats<T, Memory::kOnce>;
+  using Row = Floats<T>;
 
   // Calls `work(visit, sum)` for each segment of each visit, with the sum of its rows here.
   template <class Admit, class Work>
@@ -160,10 +160,9 @@ using Kernel = void (*)(Group, CombineCall);
 Kernel choose_kernel(Element element, bool float_wire, bool fp8) {
   return with_float(element, [&](auto tag) -> Kernel {
     using T = typename decltype(tag)::Type;
-    if (fp8) return jax_ep_combine<T, Scaled<Memory::kOnce>, kScaledValues>;
-    if (float_wire)
-      return jax_ep_combine<T, Floats<float, Memory::kOnce, Memory::kRing>, kVectorBytes / 4>;
-    return jax_ep_combine<T, Floats<T, Memory::kOnce, Memory::kRing>, kVectorBytes / sizeof(T)>;
+    if (fp8) return jax_ep_combine<T, Scaled, Scaled::N>;
+    if (float_wire) return jax_ep_combine<T, Floats<float>, kVectorBytes / 4>;
+    return jax_ep_combine<T, Floats<T>, kVectorBytes / sizeof(T)>;
   });
 }
 

@@ -11,6 +11,12 @@ namespace jax_ep::gpu {
 // Vectors that a lane of a dispatch has in flight: 56 KB an SM.
 constexpr int kDepth = 7;
 
+// In a call of several steps, more rows pass through the cache between a token's staging and its
+// last reading than the cache holds.
+__device__ __forceinline__ Cache staging(const Step<Team>& step) {
+  return step.tile.tokens == step.share.size ? Cache::kPass : Cache::kKeep;
+}
+
 // `for_each_visit` for the tile's tokens, of all ranks, that have rows here. `visit.peer`
 // is where the token is staged, or null for one that is read from its arrays.
 template <class... Work>
@@ -70,28 +76,29 @@ class Parts {
 };
 
 // Copies `bytes` to each of `count` places `to(j)`, N bytes an access.
-template <int N, Memory kTo, class To>
-__device__ __forceinline__ void copy_by(const std::byte* from, int bytes, int count, To to) {
+template <int N, class To>
+__device__ __forceinline__ void copy_by(const std::byte* from, Cache reading, int bytes, int count,
+                                        To to, Cache writing) {
   using Segment = Segment<N, N == kVectorBytes ? kDepth : 4>;
   JAX_EP_ROLLED
   for (Segment segment(0, bytes); segment.first < bytes; segment.first += Segment::kWidth) {
     Vector<std::byte, N> x[Segment::kDepth];
-    segment.for_each([&](int d, int at) { x[d] = segment.template load<Memory::kRing>(from, at); });
+    segment.for_each([&](int d, int at) { x[d] = segment.load(from, at, reading); });
     JAX_EP_ROLLED
     for (int j = 0; j < count; ++j) {
       std::byte* place = to(j);
-      segment.for_each([&](int d, int at) { segment.template store<kTo>(x[d], place, at); });
+      segment.for_each([&](int d, int at) { segment.store(x[d], place, at, writing); });
     }
   }
 }
 
-template <Memory kTo, class To>
-__device__ __forceinline__ void copy(const Leaf& leaf, const Span& span, const std::byte* from,
-                                     int count, To to) {
+// The same with the widest access that a span of a leaf allows.
+template <class... Arguments>
+__device__ __forceinline__ void copy(const Leaf& leaf, const Span& span, Arguments... arguments) {
   const int access = access_bytes(leaf.row_bytes | span.from | span.bytes, leaf.x, leaf.rows);
-  if (access == kVectorBytes) return copy_by<kVectorBytes, kTo>(from, span.bytes, count, to);
-  if (access >= 4) return copy_by<4, kTo>(from, span.bytes, count, to);
-  copy_by<1, kTo>(from, span.bytes, count, to);
+  if (access == kVectorBytes) return copy_by<kVectorBytes>(arguments...);
+  if (access >= 4) return copy_by<4>(arguments...);
+  copy_by<1>(arguments...);
 }
 
 struct CopyStager {
@@ -101,8 +108,9 @@ struct CopyStager {
     const Parts parts(call, step.tile);
     for_each_own(step.tile, parts.size(), target, [&](int i, std::byte* staged, int part) {
       parts.find(part, [&](const Leaf& leaf, const Span& span) {
-        copy<Memory::kRing>(leaf, span, own_span(leaf, span, step.token(i)), 1,
-                            [&](int) { return staged + span.at; });
+        copy(
+            leaf, span, own_span(leaf, span, step.token(i)), staging(step), span.bytes, 1,
+            [&](int) { return staged + span.at; }, staging(step));
       });
     });
   }
@@ -119,8 +127,9 @@ struct CopyDeliverer {
             visit.peer ? visit.peer + span.at : own_span(leaf, span, step.token(visit.i));
         std::byte* first = leaf.rows + span.from;
         const int32_t* rows = visit_list().row + visit.entry;
-        copy<Memory::kOnce>(leaf, span, x, visit.rows,
-                            [&](int j) { return first + rows[j] * leaf.row_bytes; });
+        copy(
+            leaf, span, x, staging(step), span.bytes, visit.rows,
+            [&](int j) { return first + rows[j] * leaf.row_bytes; }, Cache::kPass);
       });
     });
   }

@@ -25,9 +25,8 @@ Kernel choose_kernel(Element element, Rows rows) {
     using T = typename decltype(tag)::Type;
     if (rows == Rows::kProbed) return jax_ep_dispatch<CopyStager, DotDeliverer<T>>;
     if (rows == Rows::kQuantized) return jax_ep_dispatch<CastStager<T>, CopyDeliverer>;
-    if (rows == Rows::kRestored)
-      return jax_ep_dispatch<CastStager<T>, RowDeliverer<T, Scaled<Memory::kRing>>>;
-    return jax_ep_dispatch<CopyStager, RowDeliverer<T, Floats<T, Memory::kRing>>>;
+    if (rows == Rows::kRestored) return jax_ep_dispatch<CastStager<T>, RowDeliverer<T, Scaled>>;
+    return jax_ep_dispatch<CopyStager, RowDeliverer<T, Floats<T>>>;
   });
 }
 

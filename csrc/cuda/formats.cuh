@@ -13,7 +13,7 @@
 
 namespace jax_ep::gpu {
 
-template <class T, Memory kFrom, Memory kTo = kFrom>
+template <class T>
 struct Floats {
   static constexpr bool kIsFp8 = false;
 
@@ -28,12 +28,14 @@ struct Floats {
     }
   };
 
-  __device__ Floats(Fp8 = {}) {}
+  Cache cache;
+
+  __device__ Floats(Fp8 = {}, Cache cache = Cache::kPass) : cache(cache) {}
 
   template <class Segment>
   __device__ __forceinline__ Bits<Segment::N> load(const Segment& segment, const std::byte* row,
                                                    int column) const {
-    return {segment.template load<kFrom>(reinterpret_cast<const T*>(row), column)};
+    return {segment.load(reinterpret_cast<const T*>(row), column, cache)};
   }
 
   template <class Segment, int N>
@@ -41,8 +43,7 @@ struct Floats {
                                         const float (&values)[N]) const {
     T elements[N];
     for (int n = 0; n < N; ++n) elements[n] = static_cast<T>(values[n]);
-    segment.template store<kTo>(bit_cast<Vector<T, N>>(elements), reinterpret_cast<T*>(row),
-                                column);
+    segment.store(bit_cast<Vector<T, N>>(elements), reinterpret_cast<T*>(row), column, cache);
   }
 };
 
@@ -76,14 +77,10 @@ struct Divisor {
   }
 };
 
-// A lane's share, so that a warp's vectors make whole blocks.
-constexpr int kScaledValues = Fp8::kMostBlock / kWarp;
-
-// FP8 in a ring, where a row is padded to whole vectors.
-template <Memory kFrom>
+// FP8 in a ring, where a row is padded to whole vectors. A warp's vectors make whole blocks.
 struct Scaled {
   static constexpr bool kIsFp8 = true;
-  static constexpr int N = kScaledValues;
+  static constexpr int N = Fp8::kMostBlock / kWarp;
 
   template <int>
   struct Bits {
@@ -98,15 +95,16 @@ struct Scaled {
   };
 
   Fp8 fp8;
+  Cache cache;
 
-  __device__ Scaled(Fp8 fp8) : fp8(fp8) {}
+  __device__ Scaled(Fp8 fp8, Cache cache = Cache::kPass) : fp8(fp8), cache(cache) {}
 
   template <class Segment>
   __device__ __forceinline__ Bits<N> load(const Segment& segment, const std::byte* row,
                                           int column) const {
     if (column >= segment.width) return {};
-    return {load_word<kFrom>(reinterpret_cast<const uint2*>(row + column)),
-            load_word<kFrom>(reinterpret_cast<const float*>(row + scale_at(segment, column)))};
+    return {load_word(reinterpret_cast<const uint2*>(row + column), cache),
+            load_word(reinterpret_cast<const float*>(row + scale_at(segment, column)), cache)};
   }
 
   template <class Segment>
@@ -125,9 +123,9 @@ struct Scaled {
     };
     const uint2 bits{cast(values), cast(values + 4)};
     const bool is_inside = column < segment.width;
-    if (is_inside) __stcg(reinterpret_cast<uint2*>(row + column), bits);
+    if (is_inside) store_word(reinterpret_cast<uint2*>(row + column), bits, cache);
     if (is_inside & ((column & (fp8.block - 1)) == 0)) {
-      __stcg(reinterpret_cast<float*>(row + scale_at(segment, column)), scale);
+      store_word(reinterpret_cast<float*>(row + scale_at(segment, column)), scale, cache);
     }
   }
 

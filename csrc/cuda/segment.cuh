@@ -5,13 +5,18 @@
 
 namespace jax_ep::gpu {
 
-// What is touched once, or for the last time, should leave the L2 cache first: XLA's arrays, and an
-// inbox that is being added up. The rest of a ring is about to be read by another rank.
-enum class Memory { kOnce, kRing };
+// Whether data should leave the L2 cache first. Nearly all should, or it would push out the
+// kernels' code and flags, and a small call would spend its time on fetching them again.
+enum class Cache { kPass, kKeep };
 
-template <Memory kMemory, class Word>
-__device__ __forceinline__ Word load_word(const Word* word) {
-  return kMemory == Memory::kOnce ? __ldcs(word) : __ldcg(word);
+template <class Word>
+__device__ __forceinline__ Word load_word(const Word* word, Cache cache) {
+  return cache == Cache::kPass ? __ldcs(word) : __ldcg(word);
+}
+
+template <class Word>
+__device__ __forceinline__ void store_word(Word* word, Word value, Cache cache) {
+  cache == Cache::kPass ? __stcs(word, value) : __stcg(word, value);
 }
 
 template <int kBytes>
@@ -43,18 +48,13 @@ struct Vector {
 
   Word words[kWords];
 
-  template <Memory kMemory>
-  __device__ __forceinline__ void load(const T* from) {
+  __device__ __forceinline__ void load(const T* from, Cache cache) {
     for (int w = 0; w < kWords; ++w)
-      words[w] = load_word<kMemory>(reinterpret_cast<const Word*>(from) + w);
+      words[w] = load_word(reinterpret_cast<const Word*>(from) + w, cache);
   }
 
-  template <Memory kMemory>
-  __device__ __forceinline__ void store(T* to) const {
-    for (int w = 0; w < kWords; ++w) {
-      Word* word = reinterpret_cast<Word*>(to) + w;
-      kMemory == Memory::kOnce ? __stcs(word, words[w]) : __stcg(word, words[w]);
-    }
+  __device__ __forceinline__ void store(T* to, Cache cache) const {
+    for (int w = 0; w < kWords; ++w) store_word(reinterpret_cast<Word*>(to) + w, words[w], cache);
   }
 };
 
@@ -79,8 +79,8 @@ struct Segment {
   }
 
   // Zeros past the tile.
-  template <Memory kMemory, class T>
-  __device__ __forceinline__ Vector<T, N> load(const T* row, int column) const {
+  template <class T>
+  __device__ __forceinline__ Vector<T, N> load(const T* row, int column, Cache cache) const {
     if constexpr (kRagged) {
       T elements[N] = {};
       for (int n = 0; n < N; ++n) {
@@ -89,13 +89,14 @@ struct Segment {
       return bit_cast<Vector<T, N>>(elements);
     } else {
       Vector<T, N> vector = {};
-      if (column < width) vector.template load<kMemory>(row + column);
+      if (column < width) vector.load(row + column, cache);
       return vector;
     }
   }
 
-  template <Memory kMemory, class T>
-  __device__ __forceinline__ void store(const Vector<T, N>& vector, T* row, int column) const {
+  template <class T>
+  __device__ __forceinline__ void store(const Vector<T, N>& vector, T* row, int column,
+                                        Cache cache) const {
     if constexpr (kRagged) {
       T elements[N];
       std::memcpy(elements, &vector, sizeof(vector));
@@ -103,7 +104,7 @@ struct Segment {
         if (column + n < width) row[column + n] = elements[n];
       }
     } else {
-      if (column < width) vector.template store<kMemory>(row + column);
+      if (column < width) vector.store(row + column, cache);
     }
   }
 };
