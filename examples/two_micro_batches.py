@@ -26,6 +26,8 @@ AXIS = "expert"
 LOCAL_EXPERTS, TOP_K = 2, 2
 # The two layers differ only where XLA rounds to bfloat16.
 TOLERANCE = 0.02
+# XLA's own matmul kernels share the GPU with an exchange far better than cuBLAS's do.
+COMPILER_OPTIONS = {"xla_gpu_cublas_fallback": False}
 
 
 class Params(NamedTuple):
@@ -138,7 +140,8 @@ def main() -> None:
     backend = jax_ep.info().backend
 
     def on_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS)))
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
+        return jax.jit(mapped, compiler_options=COMPILER_OPTIONS)
 
     inputs = on_ranks(lambda: random_inputs(tokens, hidden))()
 
