@@ -96,7 +96,7 @@ def test_the_overlap_case_is_right_and_says_what_the_profile_lacks(quickly, tmp_
     bench_here(tmp_path / "out.json", ["overlap"])
     [only] = Report.read(tmp_path / "out.json").runs
     assert [result.beside_matmul for result in only.results] == [None] * 4
-    assert re.search(r"with halves.*\n.*\n.*profiler gave no GPU events", capsys.readouterr().out)
+    assert re.search(r"with halves.*\n.*profiler gave no GPU events", capsys.readouterr().out)
 
 
 def test_a_profile_counts_the_time_beside_a_matmul_of_the_same_device():
