@@ -23,7 +23,8 @@ fi
 
 stamp=$(
   cd "$root"
-  echo "${packages[*]} ${JAX_EP_CUDA:-} ${JAX_EP_NVSHMEM:-} ${CUDAARCHS:-} $(command -v nvcc || true)"
+  echo "${packages[*]} ${JAX_EP_CUDA:-} ${JAX_EP_NVSHMEM:-} ${CUDAARCHS:-} ${CUDAFLAGS:-}"
+  command -v nvcc || true
   find pyproject.toml CMakeLists.txt csrc xla_ffi -type f -exec cksum {} + | sort
 )
 if [ "$stamp" != "$(cat "$root/.venv/built-from" 2>/dev/null)" ]; then

@@ -6,8 +6,13 @@ import pytest
 
 from tests.commands import JAX_EP, needs_gpu, run
 
-# Plain JAX computes the same in any number of processes, and is slow to compile.
-XLA_FILES = [f"tests/conformance/test_{name}.py" for name in ("failures", "meshes", "values")]
+# CI has twenty minutes. These jobs leave out what the other runs cover.
+ONLY_PROCESSES = "test_failures.py or test_meshes.py or test_values.py"
+SELECTIONS = {
+    "host": ONLY_PROCESSES,
+    "xla": ONLY_PROCESSES,
+    "host/8": "not (test_derivatives.py or test_overlap.py or test_transforms.py)",
+}
 
 
 @pytest.mark.parametrize(
@@ -26,8 +31,8 @@ def test_conformance(name, processes, cpu_devices):
     platform = "gpu" if name.startswith("cuda") else "cpu"
     output = run(
         *(*JAX_EP, "launch", "-n", processes, "--platform", platform, "-m", "pytest"),
-        *(XLA_FILES if name == "xla" else ["tests/conformance"]),
-        *("--backend", name, "-xq", "--tb=short", "-pno:cacheprovider"),
+        *("-k", SELECTIONS.get(name, "")),
+        *("tests/conformance", "--backend", name, "-xq", "--tb=short", "-pno:cacheprovider"),
         JAX_NUM_CPU_DEVICES=str(cpu_devices),
         # NVSHMEM reads this once, and the suite asks for four.
         NVSHMEM_IBGDA_NUM_RC_PER_PE="4",
@@ -37,4 +42,4 @@ def test_conformance(name, processes, cpu_devices):
     print(output)
     passed = [int(count) for count in re.findall(r"(\d+) passed", output)]
     assert len(passed) == processes
-    assert min(passed) > (30 if name == "xla" else 110)
+    assert min(passed) > (30 if SELECTIONS.get(name) == ONLY_PROCESSES else 100)
