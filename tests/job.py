@@ -184,12 +184,15 @@ def send(x, ids, plan_options, fused, **options):
     return jax_ep.dispatch(x, plan, **options), plan
 
 
-def round_trip(x, ids, weights, num_experts=8):
-    """Through experts that multiply by their number plus one."""
-    plan = jax_ep.plan(ids, num_experts=num_experts, axis_name=AXIS)
+def experts(rows, plan):
+    """They multiply by their number plus one."""
     first = jax.lax.axis_index(AXIS) * plan.counts.size
-    gain = (first + plan.row_expert + 1).astype(x.dtype)
-    return jax_ep.combine(jax_ep.dispatch(x, plan) * gain[:, None], plan, weights)
+    return rows * (first + plan.row_expert + 1).astype(rows.dtype)[:, None]
+
+
+def round_trip(x, ids, weights, num_experts=8):
+    plan = jax_ep.plan(ids, num_experts=num_experts, axis_name=AXIS)
+    return jax_ep.combine(experts(jax_ep.dispatch(x, plan), plan), plan, weights)
 
 
 def dense_round_trip(x, ids, weights):

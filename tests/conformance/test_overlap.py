@@ -8,17 +8,11 @@ from jax import lax
 import jax_ep
 from jax_ep import Fp8, combine_finish, combine_start, dispatch_finish, dispatch_start
 from tests import oracle
-from tests.job import AXIS, Job, dense_round_trip, round_trip_inputs
+from tests.job import AXIS, Job, dense_round_trip, experts, round_trip_inputs
 
 
 def plan_of(ids, **options):
     return jax_ep.plan(ids, num_experts=8, axis_name=AXIS, **options)
-
-
-def experts(rows, plan):
-    """Those of `dense_round_trip`."""
-    first = lax.axis_index(AXIS) * plan.counts.size
-    return rows * (first + plan.row_expert + 1).astype(rows.dtype)[:, None]
 
 
 def test_the_halves_take_all_that_the_whole_calls_take(backend):

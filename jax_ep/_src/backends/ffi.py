@@ -49,9 +49,8 @@ class FfiBackend:
     ) -> Array:
         types = [ShapeDtypeStruct((routing.row_of.shape[1], rows.shape[1]), rows.dtype)]
         flags = {"weighted": weights is not None, "has_addend": addend is not None}
-        return self._call("combine", [*routing, rows, weights, addend], types, vars(spec) | flags)[
-            0
-        ]
+        [y] = self._call("combine", [*routing, rows, weights, addend], types, vars(spec) | flags)
+        return y
 
     def plan_and_dispatch(
         self,

@@ -44,6 +44,11 @@ def plan_options(work: Workload) -> dict[str, Any]:
     return {"num_experts": work.shape.experts, "axis_name": AXIS, "capacity": work.capacity}
 
 
+def plans_of(work: Workload, data: Data) -> list[jax_ep.Plan]:
+    """One for each link."""
+    return [jax_ep.plan(ids, **plan_options(work)) for ids in data.ids]
+
+
 def our_layer(
     work: Workload, x: Array, ids: Array, weights: Array, zero_tail: bool = False, wire: Any = None
 ) -> Array:
@@ -117,7 +122,7 @@ def _expert_output(work: Workload) -> Array:
 
 def _combine(work: Workload) -> Case:
     def prepare(data: Data) -> tuple[Array, list[jax_ep.Plan]]:
-        return _expert_output(work), [jax_ep.plan(ids, **plan_options(work)) for ids in data.ids]
+        return _expert_output(work), plans_of(work, data)
 
     def run(data: Data, prepared: tuple[Array, list[jax_ep.Plan]]) -> Array:
         (rows, plans), y = prepared, None

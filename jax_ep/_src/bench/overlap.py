@@ -11,7 +11,7 @@ from jax import Array
 
 import jax_ep
 from jax_ep._src.bench import accuracy, profile, table, timing
-from jax_ep._src.bench.cases import Case, plan_options
+from jax_ep._src.bench.cases import Case, plans_of
 from jax_ep._src.bench.harness import UNTUNED, Harness
 from jax_ep._src.bench.peers import show
 from jax_ep._src.bench.report import Result
@@ -72,11 +72,7 @@ def measure(harness: Harness, record: Callable[[Result], None]) -> None:
     work, data = harness.work, harness.data
     # Short exchanges need small matrices.
     width = 64 * min(64, -(-work.tokens // 4))
-
-    def make_plans(data: Data) -> list[jax_ep.Plan]:
-        return [jax_ep.plan(ids, **plan_options(work)) for ids in data.ids]
-
-    plans = harness.compile(make_plans, data)(data)
+    plans = harness.compile(functools.partial(plans_of, work), data)(data)
 
     def make_factors(rows: int) -> Factors:
         return harness.compile(functools.partial(_factors, rows, width))()
