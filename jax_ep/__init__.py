@@ -13,6 +13,7 @@ from jax_ep._src.api import (
 from jax_ep._src.errors import Error
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.plan import Plan
+from jax_ep._src.ragged_dot import ragged_dot
 from jax_ep._src.runtime import check, finalize, info, init
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "init",
     "plan",
     "plan_and_dispatch",
+    "ragged_dot",
 ]
