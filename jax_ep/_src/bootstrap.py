@@ -23,6 +23,7 @@ class Connection:
 
     settings: Settings
     group: Group
+    mesh: Mesh
     channels: int = 0
     buffer_bytes: int = 0
     nodes: list[list[int]] | None = None  # For each group, the node of each rank.
@@ -67,7 +68,7 @@ def connect(mesh: Mesh, settings: Settings) -> Connection:
                 f"backend={backend!r} cannot be used: {reason}. backend='xla' works anywhere"
             ) from None
         warnings.warn(f"jax-ep falls back to its slower xla backend: {reason}", stacklevel=4)
-    return Connection(settings, settings.group("xla"))
+    return Connection(settings, settings.group("xla"), mesh)
 
 
 def disconnect(
@@ -209,6 +210,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     return Connection(
         settings,
         dataclasses.replace(settings.group(site.backend), module=name, key=key),
+        site.mesh,
         channels,
         layout.total_bytes,
         nodes,

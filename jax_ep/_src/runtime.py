@@ -181,6 +181,12 @@ def current_group(caller: str, axis_name: Any) -> Group:
     )
 
 
+def meshes(caller: str) -> list[tuple[Mesh, tuple[str, ...]]]:
+    """Each mesh that `init` was given, with its expert axes."""
+    _require_init(caller)
+    return [(c.mesh, c.group.axes) for c in _connections]
+
+
 def _endpoints() -> list[Any]:
     """Freed ones too, since a stale CUDA graph may call them."""
     modules = {c.group.module for c in _connections} - {""}
