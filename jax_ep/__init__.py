@@ -12,6 +12,7 @@ from jax_ep._src.api import (
 )
 from jax_ep._src.errors import Error
 from jax_ep._src.fp8 import Fp8, Quantized
+from jax_ep._src.layer.moe import moe
 from jax_ep._src.plan import Plan
 from jax_ep._src.ragged_dot import ragged_dot
 from jax_ep._src.runtime import check, finalize, info, init
@@ -31,6 +32,7 @@ __all__ = [
     "finalize",
     "info",
     "init",
+    "moe",
     "plan",
     "plan_and_dispatch",
     "ragged_dot",

@@ -1,0 +1,58 @@
+"""Cuts a plan that drops nothing into rounds: round j has its rows from j * C to (j + 1) * C."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._src import api
+from jax_ep._src.backends.base import Array
+from jax_ep._src.group import Group
+from jax_ep._src.plan import Plan
+
+
+def of_round(whole: Plan, number: Array | int, capacity: int) -> Plan:
+    """`capacity` is a multiple of the plan's `align`, so that every group stays one."""
+    first = number * capacity
+    row_of = whole._row_of - first
+    filled, ends = (jnp.clip(whole._gaps[:, i] - first, 0, capacity) for i in range(2))
+    starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
+    rows = jnp.arange(capacity, dtype=jnp.int32)
+    return dataclasses.replace(
+        whole,
+        _row_of=jnp.where((row_of >= 0) & (row_of < capacity), row_of, -1),
+        _gaps=jnp.stack([filled, ends, jnp.append(ends[:-1], jnp.int32(capacity))], axis=1),
+        group_sizes=ends - starts,
+        counts=filled - starts,
+        row_expert=jnp.searchsorted(ends, rows, side="right", method="scan_unrolled"),
+    )
+
+
+def count_rounds(whole: Plan, capacity: int, group: Group) -> Array:
+    """The rounds that the fullest rank of the group needs. Every rank gets the same number."""
+    firsts = jnp.arange(0, whole.row_expert.size, capacity, dtype=jnp.int32)
+    wanted = (whole.rows_needed > firsts).astype(jnp.float32)
+    if group.backend == "xla":
+        return jnp.count_nonzero(lax.psum(wanted, group.axes)).astype(jnp.int32)
+    votes = _sum_over_ranks(wanted, whole, group)
+    # The first round may have been over before the vote failed. A second fails at once, as every
+    # later call does, and so turns what might be a part of the result into NaN.
+    return jnp.where(jnp.isnan(votes[0]), 2, jnp.count_nonzero(votes)).astype(jnp.int32)
+
+
+def _sum_over_ranks(values: Array, like: Plan, group: Group) -> Array:
+    """A combine in which each rank's one row belongs to the one token of every rank.
+
+    Unlike a `psum`, it has the deadline of our calls, and waits for no excluded rank.
+    """
+    one = jnp.ones(1, jnp.int32)
+    everyone = dataclasses.replace(
+        like,
+        _row_of=jnp.zeros((group.ranks, 1, 1), jnp.int32),
+        _rank_of=jnp.zeros((1, 1), jnp.int32),
+        _gaps=jnp.ones((1, 3), jnp.int32),
+        group_sizes=one,
+        counts=one,
+        row_expert=one - 1,
+    )
+    return api.combine(values[None], everyone)[0]
