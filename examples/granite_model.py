@@ -1,0 +1,140 @@
+"""Granite's MoE transformer, with a cache of keys and values.
+
+Arrays are global, on an Explicit mesh with the one axis "expert". Each rank has its own sequences,
+with their cache, and its own experts; all other weights are copied. So tokens leave their rank
+only in `mix_experts`, which is all that uses jax-ep.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from granite_checkpoint import Config, Params
+from jax import Array, P, lax
+
+import jax_ep
+
+# In place of a token: before a short prompt, after an answer's end, or on a rank with no prompt.
+NO_TOKEN = -1
+
+# One layer's keys and values, each [sequences, slots, heads, head size].
+Cache = tuple[Array, Array]
+
+
+def swiglu(experts: Params, rows: Array, plan: jax_ep.Plan) -> Array:
+    """One rank's experts, on the rows that were sent to them."""
+    both = jax_ep.ragged_dot(rows, experts["gate_and_up"], plan.group_sizes)
+    gate, up = jnp.split(both, 2, axis=1)
+    return jax_ep.ragged_dot(jax.nn.silu(gate) * up, experts["down"], plan.group_sizes)
+
+
+def mix_experts(config: Config, layer: Params, x: Array, is_token: Array) -> Array:
+    scores = jnp.dot(x, layer["router"], preferred_element_type=jnp.float32)
+    scores, ids = lax.top_k(scores, config.num_experts_per_tok)
+    ids = jnp.where(is_token[..., None], ids, -1)  # Padding goes to no expert.
+    # Nothing is dropped at any factor: a rank that gets more takes further rounds. A decoding step
+    # is so small that it can have room for the worst case, and so always takes one.
+    is_decoding = x.shape[1] == 1
+    factor = jax.sharding.get_abstract_mesh().size if is_decoding else 2.0
+    return jax_ep.moe(
+        swiglu,
+        layer["experts"],
+        x,
+        ids,
+        jax.nn.softmax(scores),
+        axis_name="expert",
+        capacity_factor=factor,
+    )
+
+
+def normalise(config: Config, x: Array, gain: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    wide *= lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.rms_norm_eps)
+    return wide.astype(x.dtype) * gain
+
+
+def rotate(config: Config, heads: Array, positions: Array) -> Array:
+    """The rotary embedding, which pairs a head's first half with its second."""
+    a, b = jnp.split(heads, 2, axis=-1)
+    rates = config.rope_theta ** -(jnp.arange(a.shape[-1]) / a.shape[-1])
+    angles = positions[:, :, None, None] * rates
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(heads.dtype)
+
+
+def attend(
+    config: Config, layer: Params, cache: Cache, x: Array, slot: int, first_slots: Array
+) -> tuple[Array, Cache]:
+    keys, values = cache
+    slots = slot + jnp.arange(x.shape[1])
+    positions = slots - first_slots[:, None]
+    q, k, v = ((x @ layer[name]).reshape(*x.shape[:2], -1, keys.shape[-1]) for name in "qkv")
+    keys = lax.dynamic_update_slice_in_dim(keys, rotate(config, k, positions), slot, 1)
+    values = lax.dynamic_update_slice_in_dim(values, v, slot, 1)
+    cached = jnp.arange(keys.shape[1])
+    is_seen = (first_slots[:, None, None] <= cached) & (cached <= slots[:, None])
+    mixed = jax.nn.dot_product_attention(
+        rotate(config, q, positions),
+        keys,
+        values,
+        mask=is_seen[:, None],
+        scale=config.attention_multiplier,
+    )
+    return mixed.reshape(x.shape) @ layer["o"], (keys, values)
+
+
+# Compiled once for all layers. A `scan` would do that too, but copy each layer's weights out of
+# their stack at every step.
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
+def run_layer(
+    config: Config,
+    layer: Params,
+    cache: Cache,
+    x: Array,
+    tokens: Array,
+    slot: int,
+    first_slots: Array,
+) -> tuple[Array, Cache]:
+    normal = normalise(config, x, layer["attention_norm"])
+    attended, cache = attend(config, layer, cache, normal, slot, first_slots)
+    x += config.residual_multiplier * attended
+    normal = normalise(config, x, layer["experts_norm"])
+    x += config.residual_multiplier * mix_experts(config, layer, normal, tokens != NO_TOKEN)
+    return x, cache
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def embed(config: Config, embedding: Array, tokens: Array) -> Array:
+    return embedding.at[tokens].get(out_sharding=P("expert")) * config.embedding_multiplier
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def last_logits(config: Config, gain: Array, head: Array, x: Array) -> Array:
+    x = normalise(config, x[:, -1], gain)
+    logits = jnp.einsum("sh,vh->sv", x, head, preferred_element_type=jnp.float32)
+    return logits / config.logits_scaling
+
+
+def empty_caches(config: Config, params: Params, sequences: int, slots: int) -> list[Cache]:
+    head_size = config.hidden_size // config.num_attention_heads
+    shape = (sequences, slots, config.num_key_value_heads, head_size)
+    zeros = functools.partial(jnp.zeros, shape, params["head"].dtype, out_sharding=P("expert"))
+    return [(zeros(), zeros()) for _ in params["layers"]]
+
+
+def forward(
+    config: Config,
+    params: Params,
+    caches: list[Cache],
+    tokens: Array,
+    slot: int,
+    first_slots: Array,
+) -> Array:
+    """Adds `tokens [sequences, n]` to `caches` from `slot` on, and gives the next token's logits.
+
+    Sequences are padded on the left: each begins at its entry of `first_slots`.
+    """
+    x = embed(config, params["embedding"], tokens)
+    for i, layer in enumerate(params["layers"]):
+        x, caches[i] = run_layer(config, layer, caches[i], x, tokens, slot, first_slots)
+    return last_logits(config, params["norm"], params["head"], x)

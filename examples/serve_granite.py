@@ -1,0 +1,214 @@
+"""Answers prompts with IBM's Granite MoE model, whose experts are spread over the ranks.
+
+    python examples/serve_granite.py "Why is the sky blue?"     # all GPUs, or 8 CPU devices
+    jax-ep launch -n 8 examples/serve_granite.py "Why is the sky blue?"    # one process a rank
+
+Prefill and decode go through one `jax_ep.init` and the same model code, in granite_model.py.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+import os
+import pathlib
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+# Only Transformers' tokenizer and config are used, so its advice to install PyTorch is not wanted.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import transformers
+from granite_checkpoint import Checkpoint, Config, Params, read_config
+from granite_model import NO_TOKEN, empty_caches, forward
+from jax import Array, P
+from jax.sharding import AxisType, Mesh, NamedSharding
+from tqdm import tqdm
+
+import jax_ep
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPT = "In two sentences, what is a mixture of experts?"
+
+
+def pad_prompts(prompts: list[list[int]], ranks: int, chunk: int) -> np.ndarray:
+    """[chunks, sequences, n]: the prompts, padded on the left and cut into equal chunks."""
+    longest = max(map(len, prompts))
+    chunks = math.ceil(longest / chunk)
+    shape = (len(prompts) + -len(prompts) % ranks, longest + -longest % chunks)
+    padded = np.full(shape, NO_TOKEN, np.int32)
+    for row, prompt in zip(padded, prompts, strict=False):
+        row[-len(prompt) :] = prompt
+    return np.stack(np.split(padded, chunks, axis=1))
+
+
+@functools.partial(jax.jit, static_argnames=["temperature", "seed"])
+def choose(logits: Array, temperature: float, seed: int, step: int) -> tuple[Array, Array]:
+    """Each sequence's next token and its log-probability, which every process gets."""
+    scores = logits
+    if temperature > 0:
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        scores += temperature * jax.random.gumbel(key, logits.shape, out_sharding=P("expert"))
+    tokens = scores.argmax(1)
+    is_chosen = tokens[:, None] == jnp.arange(logits.shape[1])
+    return jax.reshard((tokens, jax.nn.log_softmax(logits).sum(1, where=is_chosen)), P())
+
+
+def generate(
+    config: Config, params: Params, chunks: np.ndarray, end_token: int, args: argparse.Namespace
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """At each step, all sequences' tokens and log-probabilities. Ended ones have NO_TOKEN."""
+
+    def spread(array: np.ndarray) -> Array:
+        sharding = NamedSharding(jax.sharding.get_mesh(), P("expert"))
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    count, sequences, width = chunks.shape
+    caches = empty_caches(config, params, sequences, count * width + args.max_new_tokens)
+    first_slots = spread((chunks == NO_TOKEN).sum((0, 2), dtype=np.int32))
+    for i, chunk in enumerate(chunks):
+        logits = forward(config, params, caches, spread(chunk), i * width, first_slots)
+
+    is_open = chunks[-1, :, -1] != NO_TOKEN
+    for step in itertools.count():
+        tokens, log_probs = jax.device_get(choose(logits, args.temperature, args.seed, step))
+        jax_ep.check()  # A failed exchange gives NaN, whose argmax would pass for a token.
+        tokens = np.where(is_open, tokens, NO_TOKEN)
+        yield tokens, log_probs
+        is_open &= tokens != end_token
+        if step + 1 == args.max_new_tokens or not is_open.any():
+            return
+        tokens = spread(np.where(is_open, tokens, NO_TOKEN)[:, None])
+        logits = forward(config, params, caches, tokens, count * width + step, first_slots)
+
+
+def tokenize(tokenizer: Any, config: Config, args: argparse.Namespace) -> list[list[int]]:
+    prompts = []
+    for text in args.prompts:
+        if args.raw:
+            prompts.append(tokenizer.encode(text))
+        elif tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+            prompts.append(encoded["input_ids"])
+        else:
+            raise ValueError("it has no chat template; pass --raw")
+    longest = max(map(len, prompts))
+    if longest + args.max_new_tokens > config.max_position_embeddings:
+        raise ValueError(
+            f"a prompt of {longest} tokens and --max-new-tokens {args.max_new_tokens} do not fit "
+            f"in its context of {config.max_position_embeddings}"
+        )
+    return prompts
+
+
+def report(
+    tokenizer: Any, prompts: list[list[int]], steps: list[Any], args: argparse.Namespace
+) -> None:
+    all_tokens, all_log_probs = np.stack([s[0] for s in steps]), np.stack([s[1] for s in steps])
+    records = []
+    for i, (text, prompt) in enumerate(zip(args.prompts, prompts, strict=True)):
+        is_token = all_tokens[:, i] != NO_TOKEN
+        tokens = all_tokens[is_token, i].tolist()
+        answer = tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        print(f"\n> {text}\n{answer}")
+        records.append(
+            {
+                "prompt": text,
+                "prompt_tokens": prompt,
+                "answer": answer,
+                "tokens": tokens,
+                "log_probs": all_log_probs[is_token, i].tolist(),
+            }
+        )
+    if args.json:
+        args.json.write_text(json.dumps(records))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    add = parser.add_argument
+    add("prompts", nargs="*", default=[PROMPT], help="all are answered in one batch")
+    add("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub")
+    add("--raw", action="store_true", help="continue the prompts, without the chat template")
+    add("--max-new-tokens", type=int, default=64)
+    add("--temperature", type=float, default=0.0, help="0 takes the likeliest token")
+    add("--seed", type=int, default=0)
+    add("--chunk", type=int, default=512, help="the most tokens of a prompt in one prefill step")
+    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    add("--backend", choices=["auto", "cuda", "host", "xla"], default="auto")
+    add("--json", type=pathlib.Path, help="also write the tokens and log-probabilities here")
+    args = parser.parse_args()
+    if args.max_new_tokens < 1 or args.chunk < 1:
+        parser.error("--max-new-tokens and --chunk must be at least 1")
+    if not 0 <= args.temperature < math.inf:
+        parser.error("--temperature must be finite, and 0 or more")
+    if not all(args.prompts):
+        parser.error("a prompt is empty")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json: {args.json} must be a file in a folder that exists")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    if not jax.distributed.is_initialized() and "JAX_NUM_CPU_DEVICES" not in os.environ:
+        jax.config.update("jax_num_cpu_devices", 8)
+    if args.dtype == "float32":  # A GPU's default would round the operands to 10 bits.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    mesh = Mesh(np.array(jax.devices()), ("expert",), axis_types=(AxisType.Explicit,))
+    try:
+        config = read_config(args.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        prompts = tokenize(tokenizer, config, args)
+        checkpoint = Checkpoint(args.model, mesh, jnp.dtype(args.dtype))
+        params = checkpoint.load(config)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        sys.exit(f"Cannot run the model {args.model}: {error}")
+
+    chunks = pad_prompts(prompts, mesh.size, args.chunk)
+    # Sized for a prefill step. Decoding needs nothing more, and there is no mode to switch.
+    jax_ep.init(
+        mesh,
+        "expert",
+        max_tokens=chunks[0].size // mesh.size,
+        hidden=config.hidden_size,
+        top_k=config.num_experts_per_tok,
+        dtype=jnp.dtype(args.dtype),
+        backend=args.backend,
+    )
+    is_first = jax.process_index() == 0
+    if is_first:
+        print(
+            f"{mesh.size} ranks, {jax_ep.info().backend} backend, {args.dtype}; this process read "
+            f"{len(checkpoint.experts_read)} of each layer's "
+            f"{params['layers'][0]['router'].shape[1]} experts",
+            flush=True,
+        )
+    steps, times = [], [time.perf_counter()]
+    with jax.set_mesh(mesh):
+        stream = generate(config, params, chunks, tokenizer.eos_token_id, args)
+        for step in tqdm(stream, total=args.max_new_tokens, disable=None if is_first else True):
+            steps.append(step)
+            times.append(time.perf_counter())
+    jax_ep.finalize()
+    if is_first:
+        report(tokenizer, prompts, steps, args)
+        prefill, *decode = np.diff(times)
+        print(f"\nPrefill took {prefill:.1f} s, with compilation")
+        if decode[1:]:  # The first step compiles.
+            print(f"A decoding step took {1e3 * statistics.median(decode[1:]):.1f} ms (median)")
+
+
+if __name__ == "__main__":
+    main()
