@@ -13,6 +13,7 @@ from jax_ep._src.api import (
 from jax_ep._src.errors import Error
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.moe import moe
+from jax_ep._src.placement import Placement, balance
 from jax_ep._src.plan import Plan
 from jax_ep._src.ragged_dot import ragged_dot
 from jax_ep._src.runtime import check, finalize, info, init
@@ -20,8 +21,10 @@ from jax_ep._src.runtime import check, finalize, info, init
 __all__ = [
     "Error",
     "Fp8",
+    "Placement",
     "Plan",
     "Quantized",
+    "balance",
     "check",
     "combine",
     "combine_finish",

@@ -1,7 +1,5 @@
-"""`moe`: checks its arguments, and runs the rounds on each rank."""
+"""`moe`: checks its arguments, and enters `shard_map`."""
 
-import dataclasses
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +8,12 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep._src import api, checks, operands, runtime
+from jax_ep._src import checks, operands
 from jax_ep._src.backends.base import Array
 from jax_ep._src.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.fp8 import Fp8
 from jax_ep._src.group import AxisName
-from jax_ep._src.layer import plans, rounds, sharding
+from jax_ep._src.layer import rank, sharding
 from jax_ep._src.plan import Plan
 
 Tree = Any
@@ -81,17 +79,18 @@ def moe(
     x_spec = sharding.token_spec(token_spec, mesh_, axes, jax.tree.leaves(x)[0], ids.ndim - 1)
     ids_spec = jax.P(*tuple(x_spec)[: ids.ndim - 1])
     specs = sharding.param_specs(param_specs, mesh_, axes, params)
-    layer = _Layer(
+    layer = rank.Layer(
         expert_fn,
         axes,
         experts,
         _factor(capacity_factor),
         checks.integer("align", align, 1),
         *_wires(wire),
+        token_spec=x_spec,
         cut_axes=sharding.axes_of(
             [*tuple(x_spec)[ids.ndim - 1 :], *(e for s in jax.tree.leaves(specs) for e in s)]
         ),
-        has_specs=param_specs is not None,
+        has_param_specs=param_specs is not None,
     )
 
     def place(name: str, tree: Tree, specs: Tree, advice: str) -> Tree:
@@ -106,7 +105,7 @@ def moe(
         params = jax.tree.map(lambda leaf: sharding.pad_experts(leaf, slots), params)
         advice = "pad it, with ids of -1 for the added tokens, or pass another token_spec"
         in_specs = (specs, x_spec, ids_spec, ids_spec)
-        return jax.shard_map(layer.on_rank, mesh=mesh_, in_specs=in_specs, out_specs=x_spec)(
+        return jax.shard_map(layer, mesh=mesh_, in_specs=in_specs, out_specs=x_spec)(
             place("params", params, specs, "pad it, or pass other param_specs"),
             place("x", x, x_spec, advice),
             place("expert_ids", ids, ids_spec, advice),
@@ -114,65 +113,6 @@ def moe(
         )
 
     return run(params, x, ids, weights)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layer:
-    expert_fn: Callable[[Tree, Tree, Plan], Array]
-    axes: tuple[str, ...]
-    experts: int
-    capacity_factor: float
-    align: int
-    dispatch_wire: Any
-    combine_wire: Any
-    # The mesh axes that cut the parameters, or the inside of a token.
-    cut_axes: tuple[str, ...]
-    has_specs: bool
-
-    def on_rank(self, params: Tree, x: Tree, ids: Array, weights: Array | None) -> Array:
-        shape = ids.shape[:-1]
-
-        def flat(array: Array) -> Array:
-            return array.reshape(math.prod(shape), *array.shape[len(shape) :])
-
-        y = self._on_tokens(params, *jax.tree.map(flat, (x, ids, weights)))
-        return y.reshape(*shape, *y.shape[1:])
-
-    def _on_tokens(self, params: Tree, x: Tree, ids: Array, weights: Array | None) -> Array:
-        group = runtime.current_group("moe", self.axes)
-        sizes: dict[str, Any] = {
-            "num_experts": self.experts,
-            "axis_name": self.axes,
-            "align": self.align,
-        }
-        # The transpose of this cast sums the gradients over the data axes: once, after all rounds.
-        params = jax.tree.map(lambda leaf: operands.varying(group, ids, leaf)[1], params)
-
-        _, dropless = operands.ids_and_spec(ids, group, self.experts, None, self.align, None)
-        choices = math.ceil(min(self.capacity_factor, group.ranks) * ids.size)
-        capacity = choices + dropless.local_experts(group.ranks) * (self.align - 1)
-        capacity += -capacity % self.align
-        if capacity >= dropless.capacity:
-            rows, plan = api.plan_and_dispatch(x, ids, wire=self.dispatch_wire, **sizes)
-            return self._finish(params, rows, plan, weights)
-
-        def one_round(inputs: rounds.Inputs, plan: Plan) -> Array:
-            x, weights = inputs.tokens
-            rows = api.dispatch(x, plan, wire=self.dispatch_wire)
-            return self._finish(inputs.params, rows, plan, weights)
-
-        whole = api.plan(ids, **sizes)
-        inputs = rounds.Inputs((x, weights), params)
-        run, inputs, named = rounds.trace(one_round, inputs, plans.of_round(whole, 0, capacity))
-        count = plans.count_rounds(whole, capacity, group)
-        every_axis = [name for name, _ in group.mesh_shape]
-        shared = every_axis if group.backend == "xla" else [*named, *self.cut_axes]
-        count = rounds.agree(count, shared, group)
-        return rounds.total(rounds.Round(run, capacity, group), inputs, whole, count)
-
-    def _finish(self, params: Tree, rows: Tree, plan: Plan, weights: Array | None) -> Array:
-        results = self.expert_fn(params, rows, plan)
-        return api.combine(results, plan, weights, wire=self.combine_wire)
 
 
 def _arrays(name: str, tree: Tree) -> Tree:

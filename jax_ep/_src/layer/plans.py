@@ -45,14 +45,10 @@ def _sum_over_ranks(values: Array, like: Plan, group: Group) -> Array:
 
     Unlike a `psum`, it has the deadline of our calls, and waits for no excluded rank.
     """
-    one = jnp.ones(1, jnp.int32)
     everyone = dataclasses.replace(
         like,
         _row_of=jnp.zeros((group.ranks, 1, 1), jnp.int32),
         _rank_of=jnp.zeros((1, 1), jnp.int32),
-        _gaps=jnp.ones((1, 3), jnp.int32),
-        group_sizes=one,
-        counts=one,
-        row_expert=one - 1,
+        row_expert=jnp.zeros(1, jnp.int32),
     )
     return api.combine(values[None], everyone)[0]

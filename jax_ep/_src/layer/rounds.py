@@ -7,37 +7,28 @@ They keep nothing: the backward pass has a loop too, which runs each of them aga
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.custom_derivatives import SymbolicZero
 
 from jax_ep._src.backends.base import Array
 from jax_ep._src.group import Group
 from jax_ep._src.layer import plans
+from jax_ep._src.layer.tracing import Function, Inputs, merge
 from jax_ep._src.plan import Plan
 
 Tree = Any
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Inputs:
-    """All that a round reads, but for its plan."""
-
-    tokens: Tree  # With their weights.
-    params: Tree
-    captured: Sequence[Any] = ()  # The traced values that the experts' function closes over.
-
-
 @dataclasses.dataclass(frozen=True)
 class Round:
-    """One round, traced."""
+    """What all rounds have in common."""
 
-    run: Callable[[Inputs, Plan], Array]
+    run: Function
     capacity: int
     group: Group
 
@@ -45,31 +36,11 @@ class Round:
         return lambda inputs: self.run(inputs, plans.of_round(whole, number, self.capacity))
 
 
-def trace(
-    function: Callable[[Inputs, Plan], Array], inputs: Inputs, plan: Plan
-) -> tuple[Callable[[Inputs, Plan], Array], Inputs, set[Any]]:
-    """The function with no traced value in its closure, its inputs, and the axes that it names."""
-    traced = jax.make_jaxpr(function)(inputs, plan)
-    jaxpr = traced.jaxpr
-    captured = [x if isinstance(x, jax.core.Tracer) else None for x in traced.consts]
-    constants = [None if isinstance(x, jax.core.Tracer) else x for x in traced.consts]
-
-    def run(inputs: Inputs, plan: Plan) -> Array:
-        arguments = jax.tree.leaves((inputs.tokens, inputs.params, plan))
-        return jax.core.eval_jaxpr(jaxpr, _merge(inputs.captured, constants), *arguments)[0]
-
-    named = {getattr(effect, "name", None) for effect in traced.effects}
-    return run, dataclasses.replace(inputs, captured=captured), named
-
-
-def agree(count: Array, axes: Sequence[str], group: Group) -> Array:
-    """Makes the groups along `axes` take the same number of rounds. A spare round adds zero."""
-    others = tuple(
-        name
-        for name, size in group.mesh_shape
-        if name in axes and name not in group.axes and size > 1
-    )
-    return lax.pmax(count, others) if others else count
+def agree(count: Array, group: Group, axes: Collection[str] | None) -> Array:
+    """Makes the groups along `axes`, or all, take as many rounds. A spare round adds zero."""
+    others = [name for name, size in group.mesh_shape if name not in group.axes and size > 1]
+    chosen = tuple(name for name in others if axes is None or name in axes)
+    return lax.pmax(count, chosen) if chosen else count
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -83,11 +54,8 @@ def _add_results(y: Array, round_: Round, inputs: Inputs, whole: Plan, count: Ar
 
 
 def _forward(round_: Round, *primals: Any) -> tuple[Array, Any]:
-    def unwrap(tree: Tree, pick: Callable[[CustomVJPPrimal], Any]) -> Tree:
-        return jax.tree.map(pick, tree)
-
-    inputs, whole, count = unwrap(primals, lambda x: x.value)
-    varied = unwrap(primals[0], lambda x: x.value if x.perturbed else None)
+    inputs, whole, count = jax.tree.map(lambda x: x.value, primals)
+    varied = jax.tree.map(lambda x: x.value if x.perturbed and _is_float(x) else None, primals[0])
     y, pull = _vjp(round_.numbered(whole, 0), varied, inputs)
     return _add_results(y, round_, inputs, whole, count), (pull, varied, inputs, whole, count)
 
@@ -98,7 +66,7 @@ def _backward(round_: Round, residuals: Any, dy: Array) -> tuple[Any, None, None
         return None, None, None
     if jax.tree.leaves(varied.captured):
         # Their gradients are summed over the whole mesh in each round.
-        count = agree(count, [name for name, _ in round_.group.mesh_shape], round_.group)
+        count = agree(count, round_.group, None)
 
     def gradients(pull: Callable[[Array], tuple[Inputs]]) -> tuple[Tree, Tree]:
         [found] = pull(dy)
@@ -114,15 +82,13 @@ def _backward(round_: Round, residuals: Any, dy: Array) -> tuple[Any, None, None
 total.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
+def _is_float(primal: Any) -> bool:
+    return bool(jnp.issubdtype(primal.value.dtype, jnp.inexact))
+
+
 def _vjp(function: Callable[[Inputs], Array], varied: Inputs, inputs: Inputs) -> tuple[Array, Any]:
     """For the inputs that are not None in `varied`."""
-    return jax.vjp(lambda some: function(_merge(some, inputs)), varied)
-
-
-def _merge(some: Tree, others: Tree) -> Tree:
-    return jax.tree.map(
-        lambda a, b: b if a is None else a, some, others, is_leaf=lambda x: x is None
-    )
+    return jax.vjp(lambda some: function(merge(some, inputs)), varied)
 
 
 def _add_rounds(
@@ -130,7 +96,7 @@ def _add_rounds(
 ) -> tuple[Tree, Tree]:
     """Adds the rounds from 1 on to `first`. Each gives a pair: for tokens, and for parameters.
 
-    What is for tokens is summed in float32. What is for parameters is too large for a second copy,
+    What is for tokens is summed in float32. What is for parameters is too large for a wider copy,
     and an expert's rows are consecutive, so that most rounds add exactly zero to it.
     """
 
@@ -144,5 +110,5 @@ def _add_rounds(
         tokens = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, tokens)
         return jnp.zeros_like(is_due), (tokens, params)
 
-    # A loop of one turn at most, since XLA copies what passes through a conditional.
+    # A loop of one turn at most, since XLA may copy what passes through a conditional.
     return lax.while_loop(lambda state: state[0], add_all, (count > 1, first))[1]

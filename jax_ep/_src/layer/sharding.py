@@ -94,7 +94,7 @@ def param_specs(given: Any, mesh: AnyMesh, axes: tuple[str, ...], params: Tree) 
         return node is None or isinstance(node, PartitionSpec)
 
     try:
-        jax.tree.structure(given, is_leaf=is_spec).flatten_up_to(params)
+        jax.tree.map(lambda *_: None, given, params, is_leaf=is_spec)
     except ValueError as error:
         raise ArgumentError(
             f"param_specs does not match params ({error}); pass one spec, or a pytree of them "
@@ -118,9 +118,11 @@ def pad_experts(leaf: Array, experts: int) -> Array:
     """Adds experts of zeros, up to that number."""
     if len(leaf) == experts:
         return leaf
-    return jnp.concatenate(
-        [leaf, jnp.zeros_like(leaf, shape=(experts - len(leaf), *leaf.shape[1:]))]
-    )
+    sharding = jax.typeof(leaf).sharding
+    if sharding.spec[0] is not None:
+        leaf = jax.sharding.reshard(leaf, sharding.update(spec=jax.P(None, *sharding.spec[1:])))
+    zeros = jnp.zeros_like(leaf[:1])
+    return jnp.concatenate([leaf, jnp.broadcast_to(zeros, (experts - len(leaf), *leaf.shape[1:]))])
 
 
 def place(name: str, array: Array, spec: PartitionSpec, mesh: AnyMesh, advice: str) -> Array:
