@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jax_ep._src import compat
 from jax_ep._src.backends.base import Array
 from jax_ep._src.group import Group
 from jax_ep._src.layer import plans
@@ -40,6 +41,9 @@ def agree(count: Array, group: Group, axes: Collection[str] | None) -> Array:
     """Makes the groups along `axes`, or all, take as many rounds. A spare round adds zero."""
     others = [name for name, size in group.mesh_shape if name not in group.axes and size > 1]
     chosen = tuple(name for name in others if axes is None or name in axes)
+    if alike := tuple(name for name in chosen if name not in compat.varying_axes(count)):
+        # Groups with the same ids can still differ, when one has had a fault.
+        count = lax.pcast(count, alike, to="varying")
     return lax.pmax(count, chosen) if chosen else count
 
 
