@@ -34,6 +34,8 @@ class Config(NamedTuple):
 
 
 def read_config(model: str) -> Config:
+    if model.startswith(("/", ".")) and not pathlib.Path(model).is_dir():
+        raise ValueError("there is no such folder")
     found = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False).to_dict()
     found |= found.get("rope_parameters") or {}
     supported = {

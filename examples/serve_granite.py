@@ -101,6 +101,8 @@ def tokenize(tokenizer: Any, config: Config, args: argparse.Namespace) -> list[l
             prompts.append(encoded["input_ids"])
         else:
             raise ValueError("it has no chat template; pass --raw")
+        if not prompts[-1]:
+            raise ValueError(f"its tokenizer makes no tokens of the prompt {text!r}")
     longest = max(map(len, prompts))
     if longest + args.max_new_tokens > config.max_position_embeddings:
         raise ValueError(

@@ -220,6 +220,8 @@ def test_bfloat16_sampling_with_tied_embeddings_and_uneven_experts(name, folder,
         ({}, ["--max-new-tokens", "62"], "3 tokens and --max-new-tokens 62 do not fit"),
         ({}, ["--chunk", "0"], "must be at least 1"),
         ({}, ["--temperature", "nan"], "--temperature must be finite"),
+        ({}, ["--model", "./no/such/folder"], "there is no such folder"),
+        ({}, ["--raw", "?"], "makes no tokens of the prompt '?'"),
         ({}, [""], "a prompt is empty"),
     ],
 )
