@@ -77,19 +77,19 @@ def _masked(function: Callable[..., Array], form: Form, *operands: Array) -> Arr
 def _with_tokamax(call: Call, gpu: Gpu | None, *operands: Array) -> Array:
     try:
         function = importlib.import_module("tokamax").ragged_dot_general
-    except ImportError as error:
+    except (AttributeError, ImportError) as error:  # The first, if it is for another JAX.
         raise _Unfit(f"tokamax cannot be imported ({error})") from None
     if gpu is None:
         return _masked(function, call.form, *operands)
     # Left to itself, it ends with `lax.ragged_dot` and does not say so.
-    reasons = []
-    for name in ("mosaic", "triton"):
-        try:
-            named = functools.partial(function, implementation=name, bypass_device_check=False)
-            return _masked(named, call.form, *operands)
-        except (NotImplementedError, ValueError) as error:
-            reasons.append(f"{name}: {error}")
-    raise _Unfit(f"tokamax has no kernel for it ({'; '.join(reasons)})")
+    function = functools.partial(function, implementation=("mosaic", "triton"))
+    try:
+        return _masked(function, call.form, *operands)
+    except ExceptionGroup as group:
+        reasons = "; ".join(map(str, group.exceptions))
+    except ValueError as error:  # Without jax-triton, it does not know the second name.
+        reasons = f"{error}; its Triton kernels need jax-triton"
+    raise _Unfit(f"tokamax has no kernel for it ({reasons})")
 
 
 def _with_lax(call: Call, _: Gpu | None, *operands: Array) -> Array:

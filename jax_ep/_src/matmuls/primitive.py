@@ -48,9 +48,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tu
     (left, right, sizes), (left_dot, right_dot, _) = primals, tangents
     result = product(call, left, right, sizes)
     terms = [
-        product(call, *pair, sizes)
-        for pair in ((left_dot, right), (left, right_dot))
-        if not any(isinstance(operand, ad.Zero) for operand in pair)
+        product(call, a, b, sizes)
+        for a, b in ((left_dot, right), (left, right_dot))
+        if not isinstance(a, ad.Zero) and not isinstance(b, ad.Zero)
     ]
     return [result], [sum(terms[1:], terms[0]) if terms else jnp.zeros_like(result)]
 
