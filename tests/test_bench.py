@@ -15,6 +15,7 @@ import jax_ep
 from jax_ep._src import cli
 from jax_ep._src.bench import cases, harness, profile, run, timing
 from jax_ep._src.bench.floor import Floor
+from jax_ep._src.bench.layer import layers, measure, permutations
 from jax_ep._src.bench.options import Options
 from jax_ep._src.bench.report import Report, Result, Run
 from jax_ep._src.bench.routing import Shape
@@ -45,9 +46,14 @@ def quickly(monkeypatch):
     jit, options = harness.Harness.jit, {"xla_backend_optimization_level": 0}
     monkeypatch.setattr(harness.Harness, "jit", lambda self, f, _=None: jit(self, f, options))
 
+    def compile_global(_, function, *arguments):
+        return jax.jit(function, compiler_options=options).lower(*arguments).compile()
 
-def bench_here(path, names, num_sms=None):
-    shapes = [Shape("small", 160, 16, 2)]
+    monkeypatch.setattr(harness.Harness, "compile_global", compile_global)
+
+
+def bench_here(path, names, num_sms=None, shape=(160, 16, 2, 8)):
+    shapes = [Shape("small", *shape)]
     run.main(Options(shapes, ["uniform"], [20], num_sms, "host", None, None, names, str(path)))
 
 
@@ -99,6 +105,47 @@ def test_the_overlap_case_is_right_and_says_what_the_profile_lacks(quickly, tmp_
     assert re.search(r"with halves.*\n.*profiler gave no GPU events", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("sharers", [0, 8], ids=["collectives", "copies"])
+def test_the_four_layers_agree(sharers, quickly, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(measure, "_ranks_on_a_gpu", lambda: sharers)
+    bench_here(tmp_path / "out.json", ["layer"], shape=(32, 13, 2, 8))
+    [only] = Report.read(tmp_path / "out.json").runs
+    bounds = ["lower bound" in result.title for result in only.results]
+    assert bounds == [False, False, sharers > 0, sharers > 0]
+    # Two experts and their gradients, x, y, its cotangent and the gradient of x.
+    least = 2 * (2 * 2 * 3 * 32 * 8 + 4 * 20 * 32)
+    assert all(least < r.peak_bytes - r.scratch_bytes < 1.1 * least for r in only.results)
+    assert re.search(
+        r"peak MB.*\nlayer: our calls by hand( +[\d,.]+){4}\n", capsys.readouterr().out
+    )
+
+
+def test_a_layer_with_one_wrong_gradient_fails(quickly, monkeypatch, tmp_path):
+    def spoiled(rows, weights, order):
+        frozen = weights.at[3].set(jax.lax.stop_gradient(weights[3]))
+        return right(rows, frozen, order)
+
+    right = permutations.weighted_sum
+    monkeypatch.setattr(permutations, "weighted_sum", spoiled)
+    monkeypatch.setattr(layers, "moe", layers.sort_based)  # It is the next to run.
+    with pytest.raises(jax_ep.Error, match="these cases failed: layer"):
+        bench_here(tmp_path / "out.json", ["layer"], shape=(32, 13, 2, 8))
+    [only] = Report.read(tmp_path / "out.json").runs
+    assert "compared with our calls by hand' gave a wrong result" in only.failures["layer"]
+
+
+def test_a_layer_that_cannot_fit_says_so(quickly, tmp_path, capsys):
+    with pytest.raises(jax_ep.Error, match="these cases failed: layer"):
+        bench_here(tmp_path / "out.json", ["layer"], shape=(32, 13, 2, 2**40))
+    assert "pass fewer --experts or a smaller --expert-width" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("platform", [pytest.param("gpu", marks=needs_gpu)])
+def test_the_four_layers_agree_on_two_ranks(platform):
+    output = launch("bench", platform, "-n", 2, "--cases", "layer", "--expert-width", 64)
+    assert len(re.findall(r"^layer: ", output, re.M)) == 4
+
+
 def test_a_profile_counts_the_time_beside_a_matmul_of_the_same_device():
     def plane(name, **lines):
         def event(name, start, end):
@@ -117,7 +164,7 @@ def test_a_profile_counts_the_time_beside_a_matmul_of_the_same_device():
         plane("/device:GPU:1", Stream1=ours),
         plane("/host:CPU", Stream1=ours),
     ]
-    assert profile.nanoseconds(planes) == (30, 120)
+    assert profile.nanoseconds(profile.kernels(planes)) == (30, 120)
 
 
 def test_a_sweep_sets_up_anew_and_outlives_deepep(quickly, monkeypatch, tmp_path, capsys):
@@ -166,6 +213,17 @@ def test_plot_draws_the_sweeps_of_several_files(tmp_path):
         Report("a card", {}, {}, runs).write(tmp_path / f"{name}.json")
     assert main("plot", *tmp_path.glob("*.json"), "--plots", tmp_path) == 0
     assert {path.name for path in tmp_path.glob("*.png")} == {"tokens.png", "num_sms.png"}
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [({}, "has no format version; write it anew"), ({"format": 2}, "reads 1; upgrade jax-ep")],
+)
+def test_plot_refuses_another_format(version, message, tmp_path, capsys):
+    fields = {"card": "a card", "versions": {}, "options": {}, "runs": []}
+    (tmp_path / "out.json").write_text(json.dumps(fields | version))
+    assert main("plot", tmp_path / "out.json", "--plots", tmp_path) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 import jax_ep
 from jax_ep._src import runtime
+from jax_ep._src.bench import profile
 from tests import oracle
 from tests.job import AXIS, Job, round_trip, round_trip_inputs, send
 
@@ -52,7 +53,7 @@ def test_a_token_crosses_to_a_rank_once_each_way(backend, tokens):
     assert moved == 2 * np.sum(visits) * x[0, 0].nbytes
 
 
-def test_a_small_round_trip_is_two_launches(backend, tmp_path):
+def test_a_small_round_trip_is_two_launches(backend):
     if backend != "cuda" or jax.device_count() > 1:
         pytest.skip("reads the profile of one rank's GPU")
     job = Job(backend, max_tokens=512, top_k=8)
@@ -64,11 +65,7 @@ def test_a_small_round_trip_is_two_launches(backend, tmp_path):
     x, *routing = round_trip_inputs(job, tokens=512, top_k=8)
     function, inputs = job.jit(there_and_back), job.put((x.astype(jnp.bfloat16), *routing))
     function(*inputs).block_until_ready()
-    with jax.profiler.trace(tmp_path):
-        function(*inputs).block_until_ready()
-    [path] = tmp_path.rglob("*.xplane.pb")
-    planes = jax.profiler.ProfileData.from_file(str(path)).planes
-    lines = [line for plane in planes if "GPU" in plane.name for line in plane.lines]
-    names = [event.name for line in lines for event in line.events if "jax_ep::" in event.name]
+    gpus = profile.record(lambda: function(*inputs))
+    names = [kernel.name for gpu in gpus for kernel in gpu if "jax_ep::" in kernel.name]
     assert len(names) == 2
     assert "jax_ep_dispatch" in names[0] and "jax_ep_combine" in names[1]

@@ -49,6 +49,13 @@ class Harness:
         from_all()
         return compiled
 
+    def compile_global(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Like `compile`, for a function that is timed, and takes and returns global arrays."""
+        jitted = jax.jit(function, out_shardings=NamedSharding(self.mesh, jax.P(AXIS)))
+        compiled = jitted.lower(*arguments).compile()
+        from_all()
+        return compiled
+
     def chain(self, case: Case) -> Callable[[], Any]:
         prepared = case.prepare and self.compile(case.prepare, self.data)(self.data)
         run = self.compile(case.run, self.data, prepared, options=None)

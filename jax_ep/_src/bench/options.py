@@ -11,15 +11,17 @@ from jax_ep._src.bench.routing import Shape
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.settings import BACKENDS
 
-# H, E and K.
+# H, E, K and the width of an expert.
 _MODELS = {
-    "deepseek": (7168, 256, 8),
-    "mixtral": (4096, 8, 2),
-    "qwen3": (2048, 128, 8),
-    "gpt-oss": (2880, 128, 4),
-    "granite": (1024, 32, 8),
+    "deepseek": (7168, 256, 8, 2048),
+    "mixtral": (4096, 8, 2, 14336),
+    "qwen3": (2048, 128, 8, 768),
+    "gpt-oss": (2880, 128, 4, 2880),
+    "granite": (1024, 32, 8, 512),
 }
-_CASES = [*CASES, "overlap", "host-cost", "deepep"]
+_USUAL_CASES = [*CASES, "overlap", "host-cost", "deepep"]
+# The experts of a large model don't fit where its exchanges do.
+_CASES = [*_USUAL_CASES, "layer"]
 
 
 def positive(text: str) -> int:
@@ -44,14 +46,15 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
 
 def add_measurements(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to report").add_argument
-    cases = f"any of {', '.join(_CASES)} (default: all)"
-    add("--cases", nargs="+", choices=_CASES, default=_CASES, metavar="CASE", help=cases)
+    cases = f"any of {', '.join(_CASES)} (default: all but layer)"
+    add("--cases", nargs="+", choices=_CASES, default=_USUAL_CASES, metavar="CASE", help=cases)
+    add("--expert-width", type=positive, help="replaces the shape's, for the layer case")
     add("--json", metavar="FILE", help="write the settings and every figure here")
     add("--plots", metavar="FOLDER", help="draw plots here; needs matplotlib")
 
 
 def _shape(name: str, args: argparse.Namespace) -> Shape:
-    given = (args.hidden, args.experts, args.top_k)
+    given = (args.hidden, args.experts, args.top_k, getattr(args, "expert_width", None))
     sizes = [mine or usual for mine, usual in zip(given, _MODELS[name], strict=True)]
     shape = Shape(name if tuple(sizes) == _MODELS[name] else f"modified {name}", *sizes)
     if shape.top_k > shape.experts:

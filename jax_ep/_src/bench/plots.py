@@ -71,7 +71,7 @@ def _draw_bars(axes: Any, runs: list[Run], _: str) -> str:
     axes.set_yticks(range(len(results)), [result.title for result in results], fontsize="small")
     axes.invert_yaxis()
     axes.margins(x=0.15)
-    axes.set_xlabel("µs a call; the mark is the floor")
+    axes.set_xlabel("µs a call" + "; the mark is the floor" * bool(floors))
     return f"T = {run.tokens:,}" + (f", {run.num_sms} SMs a rank" if run.num_sms else "")
 
 

@@ -1,10 +1,10 @@
-"""Finds in a profile how much of our kernels' time a matmul ran beside them."""
+"""Reads profiles: which kernels ran, and during how much of our kernels' time a matmul did."""
 
 import pathlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,25 +14,50 @@ _OURS = re.compile("jax_ep_(dispatch|combine)")
 # What cuBLAS and XLA call theirs.
 _MATMUL = re.compile("gemm|nvjet|xmma|cutlass", re.IGNORECASE)
 
-# A kernel's start and end.
-Span = tuple[float, float]
+
+class Kernel(NamedTuple):
+    start: float
+    end: float
+    name: str
 
 
-def nanoseconds(planes: Iterable[Any]) -> tuple[float, float]:
+def kernels(planes: Iterable[Any]) -> list[list[Kernel]]:
+    """For each GPU of a profile, in the order of their starts."""
+    return [
+        sorted(
+            Kernel(event.start_ns, event.start_ns + event.duration_ns, event.name)
+            # The other lines repeat the kernels under the names of their operations.
+            for line in plane.lines
+            if line.name.startswith("Stream")
+            for event in line.events
+        )
+        for plane in planes
+        if plane.name.startswith("/device:GPU")
+    ]
+
+
+def record(call: Callable[[], Any]) -> list[list[Kernel]]:
+    """The kernels that this process runs for the call. All processes make it at once."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            from_all()
+            jax.block_until_ready(call())
+        files = pathlib.Path(folder).rglob("*.xplane.pb")
+        profiles = [jax.profiler.ProfileData.from_file(str(file)) for file in files]
+        return kernels(plane for data in profiles for plane in data.planes)
+
+
+def nanoseconds(gpus: list[list[Kernel]]) -> tuple[float, float]:
     """Of our kernels: those during which their own device ran a matmul, and all."""
     shared = total = 0.0
-    for plane in (plane for plane in planes if plane.name.startswith("/device:GPU")):
-        # The other lines repeat the kernels under the names of their operations.
-        streams = (line for line in plane.lines if line.name.startswith("Stream"))
-        ours: list[Span] = []
-        matmuls: list[Span] = []
-        for event in (event for line in streams for event in line.events):
-            if _OURS.search(event.name) or _MATMUL.search(event.name):
-                spans = ours if _OURS.search(event.name) else matmuls
-                spans.append((event.start_ns, event.start_ns + event.duration_ns))
-        for start, end in ours:
+    for gpu in gpus:
+        ours = [kernel for kernel in gpu if _OURS.search(kernel.name)]
+        matmuls = [k for k in gpu if _MATMUL.search(k.name) and not _OURS.search(k.name)]
+        for start, end, _ in ours:
             total += end - start
-            for begin, finish in sorted(matmuls):
+            for begin, finish, _ in matmuls:
                 shared += max(0, min(end, finish) - max(start, begin))
                 start = max(start, finish)
     return shared, total
@@ -40,14 +65,6 @@ def nanoseconds(planes: Iterable[Any]) -> tuple[float, float]:
 
 def share_beside_matmul(call: Callable[[], Any]) -> float | None:
     """Over all ranks. None if the profiler saw none of our kernels on a GPU."""
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            from_all()
-            jax.block_until_ready([call() for _ in range(10)])
-        files = pathlib.Path(folder).rglob("*.xplane.pb")
-        profiles = [jax.profiler.ProfileData.from_file(str(file)) for file in files]
-        mine = nanoseconds(plane for data in profiles for plane in data.planes)
+    mine = nanoseconds(record(lambda: [call() for _ in range(10)]))
     shared, total = map(sum, zip(*from_all(mine), strict=True))
     return shared / total if total else None

@@ -7,6 +7,9 @@ from typing import Any
 
 from jax_ep._src.errors import ArgumentError
 
+# Of the JSON. Raise it with any change that an older `jax-ep plot` could not read.
+_FORMAT = 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -20,6 +23,9 @@ class Result:
     least_bytes: dict[str, float] = dataclasses.field(default_factory=dict)
     # In a profile, the share of our kernels' time during which their rank ran a matmul.
     beside_matmul: float | None = None
+    # A layer's memory on a rank: all of it, and that which is neither input nor result.
+    peak_bytes: int | None = None
+    scratch_bytes: int | None = None
 
 
 @dataclasses.dataclass
@@ -41,6 +47,7 @@ class Run:
     num_sms: int | None
     num_nodes: int | None
     queue_pairs: int | None
+    expert_width: int | None = None
     copy_bytes_per_second: float | None = None
     results: list[Result] = dataclasses.field(default_factory=list)
     # The reason, by the name of the case.
@@ -61,16 +68,33 @@ class Report:
     runs: list[Run] = dataclasses.field(default_factory=list)
 
     def write(self, path: str) -> None:
-        pathlib.Path(path).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+        fields = {"format": _FORMAT} | dataclasses.asdict(self)
+        pathlib.Path(path).write_text(json.dumps(fields, indent=1) + "\n")
 
     @classmethod
     def read(cls, path: str) -> "Report":
         try:
             fields = json.loads(pathlib.Path(path).read_text())
+            _require_format(path, fields.pop("format", None))
             for run in fields["runs"]:
                 run["results"] = [Result(**result) for result in run["results"]]
             return cls(**fields | {"runs": [Run(**run) for run in fields["runs"]]})
-        except (OSError, KeyError, TypeError, ValueError) as error:
+        except ArgumentError:
+            raise
+        except (AttributeError, OSError, KeyError, TypeError, ValueError) as error:
             raise ArgumentError(
                 f"{path} is not a file that `jax-ep bench --json` wrote ({error!r})"
             ) from None
+
+
+def _require_format(path: str, found: Any) -> None:
+    if found is None:
+        raise ArgumentError(
+            f"{path} has no format version; write it anew with this `jax-ep bench --json`"
+        )
+    if found != _FORMAT:
+        is_newer = isinstance(found, int) and found > _FORMAT
+        advice = "upgrade jax-ep" if is_newer else "write it anew with this `jax-ep bench --json`"
+        raise ArgumentError(
+            f"{path} has format {found!r}, but this jax-ep reads {_FORMAT}; {advice}"
+        )

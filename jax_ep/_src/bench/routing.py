@@ -16,6 +16,8 @@ class Shape(NamedTuple):
     hidden: int
     experts: int
     top_k: int
+    # Of the inside of an expert. Only the `layer` case has experts.
+    expert_width: int = 0
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import jax_ep
 from jax_ep._src.bench import cases, floor, overlap, peers, session, table, timing, traffic
 from jax_ep._src.bench.floor import Floor
 from jax_ep._src.bench.harness import Harness
+from jax_ep._src.bench.layer import measure as layer
 from jax_ep._src.bench.options import Options
 from jax_ep._src.bench.peers import show
 from jax_ep._src.bench.report import Report, Result, Run
@@ -79,11 +80,18 @@ class _Bench:
             self._save()
 
     def time_ours(self, harness: Harness, run: Run) -> None:
+        self.report.runs.append(run)
+        if set(self.options.cases) != {"layer"}:
+            self._time_exchanges(harness, run)
+        if "layer" in self.options.cases:
+            record = functools.partial(self._record, run)
+            self._try(run, "layer", lambda: layer.measure(harness, record), jax_ep.Error)
+
+    def _time_exchanges(self, harness: Harness, run: Run) -> None:
         is_known = self.floors and self.floors[-1].work is harness.work
         least_time = self.floors[-1] if is_known else floor.measure(harness)
         run.copy_bytes_per_second = run.ranks * least_time.rate
         self.floors.append(least_time)
-        self.report.runs.append(run)
         show(f"the floor is a copy at {run.copy_bytes_per_second / 1e9:,.1f} GB/s in all")
         table.show_heading(run)
 
@@ -95,7 +103,7 @@ class _Bench:
             self._record(run, result)
 
         for name in self.options.cases:
-            if name != "deepep":
+            if name not in ("deepep", "layer"):
                 self._try(run, name, functools.partial(measure, name), jax_ep.Error)
 
     def time_deepep(self) -> None:

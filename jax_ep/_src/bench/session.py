@@ -34,7 +34,8 @@ def _init(options: Options, harness: Harness, num_sms: int | None, timeout: floa
     info, routing = jax_ep.info(), pathlib.Path(work.routing).name
     return Run(
         work.ranks,
-        *work.shape,
+        *work.shape[:4],
+        expert_width=work.shape.expert_width,
         routing=routing,
         tokens=work.tokens,
         capacity=work.capacity,

@@ -20,11 +20,26 @@ def show_heading(run: Run) -> None:
     show(f"{'x floor':>9}{traffic}")
 
 
+def show_layer_heading() -> None:
+    show(f"{'forward + backward, on all ranks':<{_TITLE}}{'time, us':>11}{'x by hand':>11}", end="")
+    show(f"{'peak MB a rank':>16}{'of it scratch':>15}")
+
+
+def _show_layer(run: Run, result: Result) -> None:
+    first = next(other for other in run.results if other.peak_bytes)
+    cells = [_cell(result.seconds * 1e6, 11, 1), _cell(result.seconds / first.seconds, 11, 3)]
+    for size, width in ((result.peak_bytes, 16), (result.scratch_bytes, 15)):
+        cells.append(_cell(size and size / 1e6, width, 1))
+    show("".join(cells))
+
+
 def show_title(title: str) -> None:
     show(f"{title:<{_TITLE}}", end="")
 
 
 def show_figures(run: Run, result: Result) -> None:
+    if result.peak_bytes:
+        return _show_layer(run, result)
     floor = result.floor_seconds
     cells = [_cell(result.seconds * 1e6, 11, 1), _cell(floor and floor * 1e6, 11, 1)]
     cells.append(_cell(floor and result.seconds / floor, 9, 2))

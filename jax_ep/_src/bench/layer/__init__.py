@@ -1,0 +1,1 @@
+"""The `layer` case: a whole SwiGLU layer, forward and backward, written in four ways."""
