@@ -40,7 +40,11 @@ void unmap(int device, std::byte* data, int64_t bytes);
 // For an allocation of this process on the device `other`.
 void allow_access(int device, int other);
 
-// Between any two of the process's memories. It is complete on return.
+// Zeroed memory of the host, which kernels can write. It is never freed.
+Fault* allocate_record(int device);
+
+// Between any two of the process's memories. It is complete on return, and does not wait for calls.
+// One word is copied atomically, so a call may be using it.
 void copy(int device, void* to, const void* from, int64_t bytes);
 // Waits for the calls that the device has been given.
 void synchronize(int device);
@@ -64,6 +68,7 @@ std::unique_ptr<Network> open_network(const Allocation& own, const Topology& top
 // What operations.h is made of. On `cuda` they queue kernels on `stream`; on `host` they run to the
 // end.
 using Stream = void*;
+void gate(const Group& group, const GateCall& call, Stream stream);
 void small_plan(const Group& group, const PlanCall& call, Stream stream);
 // Phase 1 of planning.h, and phases 2 and 3.
 void number_choices(const Group& group, const PlanCall& call, Stream stream);

@@ -3,8 +3,7 @@
 // least 1.
 #pragma once
 
-#include <initializer_list>
-
+#include "csrc/fingerprint.h"
 #include "csrc/tiling.h"
 
 namespace jax_ep {
@@ -15,24 +14,6 @@ JAX_EP_ANYWHERE int size_of(Element element) {
   return element == Element::kByte ? 1 : element == Element::kFloat32 ? 4 : 2;
 }
 
-// A fingerprint names a call in 64 bits, so that ranks can tell that they are in the same one:
-// 4 bits of operation, 24 of token count, and a hash of the other sizes.
-enum class Operation : uint64_t { kPlan = 1, kDispatch, kCombine, kPlanAndDispatch };
-
-inline uint64_t make_fingerprint(Operation operation, int tokens,
-                                 std::initializer_list<int64_t> sizes) {
-  uint64_t hash = 0;
-  for (const int64_t size : sizes) {
-    hash = (hash ^ (hash >> 29) ^ static_cast<uint64_t>(size)) * 0x9e3779b97f4a7c15 + 1;
-  }
-  return static_cast<uint64_t>(operation) << 60 | static_cast<uint64_t>(tokens) << 36 | hash >> 28;
-}
-// What a rank signals in place of its call when the program's mesh is not the one of `init`.
-constexpr uint64_t kWrongMeshFingerprint = 0;
-
-inline Operation operation_of(uint64_t fingerprint) { return Operation{fingerprint >> 60}; }
-inline int tokens_of(uint64_t fingerprint) { return (fingerprint >> 36) & 0xffffff; }
-
 // All ones is NaN in most float types, so the output of a failed call cannot pass for right.
 constexpr uint32_t kPoison = ~0u;
 
@@ -40,6 +21,9 @@ constexpr uint32_t kPoison = ~0u;
 struct Gap {
   int32_t padding, tail, end;
 };
+
+// What the first group of a failed plan has for its `end`.
+constexpr int32_t kFailedEnd = -1;
 
 // The part of a plan that moves rows. Planning writes it. It then passes through the user's
 // program, so dispatch and combine check every index that they take from it.
@@ -54,6 +38,7 @@ struct Routing {
     return (int64_t{source} * tokens + token) * top_k;
   }
   JAX_EP_ANYWHERE bool is_row(int32_t row) const { return row >= 0 && row < capacity; }
+  JAX_EP_ANYWHERE bool has_failed() const { return gaps[0].end == kFailedEnd; }
 };
 
 struct PlanCall {
@@ -71,6 +56,7 @@ struct PlanCall {
   int32_t* rows_needed;     // [1]
   int32_t* num_dropped;     // [1]
   int32_t* num_invalid;     // [1]
+  int32_t* num_excluded;    // [1]
   int32_t* scratch;         // [plan_scratch_words]
 };
 
@@ -129,6 +115,13 @@ struct CombineCall {
   const float* weights;     // [T, K], if weighted.
   const std::byte* addend;  // [T, width], or null.
   std::byte* y;             // [T, width]
+};
+
+// See gate.h.
+struct GateCall {
+  uint64_t fingerprint;  // Of the call behind it.
+  bool is_planned;       // That call is given a plan,
+  Routing routing;       // which is this.
 };
 
 // What follows from a call's sizes and its group's layout.

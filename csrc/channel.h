@@ -4,6 +4,7 @@
 // them make the same calls here. cuda/team.cuh and host/team.h supply it.
 #pragma once
 
+#include "csrc/calls.h"
 #include "csrc/control.h"
 
 namespace jax_ep {
@@ -22,16 +23,24 @@ class Channel {
         base_(progress().steps) {}
 
   // False if the call must not touch the buffers. `planning`: this launch is part of a plan.
-  JAX_EP_WORKER bool enter(bool planning) const {
+  // `given` is the plan that an earlier call made, if it has one.
+  JAX_EP_WORKER bool enter(bool planning, const Routing* given = nullptr) const {
     bool ok = true;
     if (Team::thread() == 0) {
-      // Nothing is decided before all four are on their way.
+      // Nothing is decided before all five are on their way.
       const bool had_failed = has_failed(), is_closed = !control().open;
       const bool interrupts = !planning & (control().planning != 0);
+      const bool lacks_plan = given && given->has_failed();
       const bool overlaps = Team::swap_if(&progress().busy, 0, 1) != 0;
-      if (is_closed) fail(FaultKind::kClosed);
-      if (overlaps || interrupts) fail(FaultKind::kOverlap);
-      ok = !(had_failed || is_closed || overlaps || interrupts);
+      ok = !(had_failed | is_closed | overlaps | interrupts | lacks_plan);
+      if (__builtin_expect(!ok, false)) {
+        if (!overlaps) progress().busy = 0;
+        if (!had_failed) {
+          fail(is_closed    ? FaultKind::kClosed
+               : lacks_plan ? FaultKind::kFailedPlan
+                            : FaultKind::kOverlap);
+        }
+      }
     }
     return Team::all(ok);
   }
@@ -79,17 +88,22 @@ class Channel {
   // One thread polls `arrived()`, until the deadline or a fault. Every wait goes through here.
   template <class Arrived>
   JAX_EP_WORKER bool await(int peer, Arrived arrived) const {
-    uint64_t deadline = 0;
+    const uint64_t start = Team::now_ns();
+    bool ok = true;
     JAX_EP_ROLLED
-    for (uint32_t polls = 0; !arrived(); ++polls) {
+    for (uint32_t polls = 0; ok && !arrived(); ++polls) {
       Team::pause(polls);
       if (polls % kPollsPerCheck != kPollsPerCheck - 1) continue;
-      const uint64_t now = Team::now_ns();
-      if (deadline == 0) deadline = now + control().timeout_ns;
-      if (now > deadline) fail(FaultKind::kTimeout, peer);
-      if (has_failed()) return false;
+      if (since(start) > control().timeout_ns) fail(FaultKind::kTimeout, peer);
+      ok = !has_failed();
     }
-    return true;
+    if (index_ == 0) Team::add(&control().tally.waited_ns[peer], since(start));
+    return ok;
+  }
+
+  // A GPU's clock can be set back.
+  JAX_EP_WORKER static uint64_t since(uint64_t start) {
+    return greater(Team::now_ns(), start) - start;
   }
 
   // Whether `peer`, which is in the call `theirs`, is in this one. It is a fault if not.
@@ -100,19 +114,22 @@ class Channel {
 
   // Records the fault, unless there is one already.
   JAX_EP_WORKER void fail(FaultKind kind, int peer = -1, uint64_t theirs = 0) const {
-    Fault& fault = control().fault;
-    if (Team::swap_if(&fault.kind, 0, static_cast<uint32_t>(kind)) != 0) return;
-    fault.peer = peer;
-    fault.call = fingerprint_;
-    fault.theirs = theirs;
+    if (Team::swap_if(&control().fault, 0, static_cast<uint32_t>(kind)) != 0) return;
+    Fault& record = *control().record;
+    record.kind = kind;
+    record.peer = peer;
+    record.call = fingerprint_;
+    record.theirs = theirs;
+    // Pairs with the acquire in `Endpoint::fault`.
+    Team::store_release(&record.epoch, control().epoch.number);
   }
 
-  JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault.kind) != 0; }
+  JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault) != 0; }
 
   JAX_EP_WORKER const Group& group() const { return group_; }
   JAX_EP_WORKER Control& control() const { return *group_.control; }
   JAX_EP_WORKER Progress& progress() const { return control().progress[index_]; }
-  JAX_EP_WORKER const Topology& topology() const { return control().topology; }
+  JAX_EP_WORKER const Topology& topology() const { return control().epoch.topology; }
   JAX_EP_WORKER const Layout& layout() const { return group_.layout; }
   JAX_EP_WORKER int index() const { return index_; }
   JAX_EP_WORKER int rank() const { return rank_; }

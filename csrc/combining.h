@@ -5,7 +5,7 @@
 // takes its own rows first, unrounded, and then the sections in order.
 //
 // A slot is an inbox for each other node, the farthest first; then for each lane an inbox for each
-// rank of this node; then an outbox for each lane but 0.
+// rank of this node. The one that would be this rank's own is the lane's outbox.
 //
 // The Mover has `send_sums(call, step)`, which fills the inboxes that `claim_inbox` gives, and
 // `add_up<kIsHome>(call, step, owner, inboxes, target)`, which writes the total of each token `i`
@@ -75,7 +75,7 @@ JAX_EP_WORKER void forward_sums(const CombineCall& call, const Step<Team>& step)
       for (int j = 0; j < inboxes.count; ++j) any |= j != inboxes.own && inboxes[j].place(i) != 0;
       return any;
     };
-    const Section outbox = step.own_section(extent.nodes - 1 + extent.inboxes + lane - 1);
+    const Section outbox = inboxes[inboxes.own];
     step.post(owner, step.own_section(extent.nodes - 1 - distance), outbox, wanted, [&] {
       Mover::template add_up<false>(call, step, owner, inboxes,
                                     [&](int i) { return outbox.find(i, step.tile); });
@@ -119,13 +119,27 @@ JAX_EP_WORKER int run_combine_steps(const Channel<Team>& channel, const Share& s
   return pipeline(channel, steps, {}, send, relay, receive) ? first + steps : -1;
 }
 
+template <class Team>
+JAX_EP_WORKER void tally_excluded(const Channel<Team>& channel, const Share& share,
+                                  const Routing& routing) {
+  for_each_choice<Team>(share, routing.top_k, [&](int, int choice) {
+    const int rank = routing.rank_of[choice];
+    if (rank < 0 || rank >= channel.layout().ranks || !channel.route(rank).is_excluded()) return;
+    Team::add(&channel.control().tally.excluded_choices, 1);
+  });
+}
+
 template <class Team, class Mover>
 JAX_EP_WORKER void run_combine(const Group& group, int index, const CombineCall& call) {
   const Share share(group.layout, index, call.routing.tokens);
   if (share.size == 0) return;
   const Channel<Team> channel(group, index, call.fingerprint);
-  const int steps =
-      channel.enter(false) ? run_combine_steps<Team, Mover>(channel, share, call) : -1;
+  const bool has_excluded = channel.topology().excluded > 0;
+  const int steps = channel.enter(false, &call.routing)
+                        ? run_combine_steps<Team, Mover>(channel, share, call)
+                        : -1;
+  if (__builtin_expect(has_excluded && steps >= 0, false))
+    tally_excluded(channel, share, call.routing);
   if (steps >= 0) return channel.leave(steps);
   Team::fill(call.y, call.routing.tokens * call.width * size_of(call.element), kPoison);
 }

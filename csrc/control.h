@@ -5,20 +5,27 @@
 
 namespace jax_ep {
 
+// Once a rank has one, its calls fail without waiting. jax_ep/_src/faults.py puts them into words.
 enum class FaultKind : uint32_t {
   kNone,
-  kTimeout,    // `peer` did not arrive.
-  kMismatch,   // `peer` is in the call `theirs`.
-  kOverlap,    // Two calls of this rank ran at once.
-  kWrongMesh,  // The program has this device at mesh position `theirs`, and init had not.
-  kClosed,     // A call ran after the buffers were freed.
-  kStrayPut,   // The source of a put to `peer` lay outside the buffer.
-  kStopped,    // The job is ending, and asked the calls not to wait.
+  kTimeout,     // `peer` did not arrive.
+  kMismatch,    // `peer` is in the call `theirs`.
+  kOverlap,     // Two calls of this rank ran at once.
+  kWrongMesh,   // The program has this device at mesh position `theirs`, and init had not.
+  kClosed,      // A call ran after the buffers were freed.
+  kStrayPut,    // The source of a put to `peer` lay outside the buffer.
+  kFailedPlan,  // The call was given a plan that had failed.
+  // The rest leave no record.
+  kStopped,  // The host has taken the rank out, or the job is ending.
+  kHalted,   // The host is about to start a new epoch.
+  kSkipped,  // The gate fails this one call.
 };
 
-// The first thing that went wrong. Once it is set, every call fails without waiting.
+// The first thing that went wrong. It lies in the host's memory, where a thread can watch it
+// without troubling the device.
 struct Fault {
-  uint32_t kind;
+  uint64_t epoch;  // Written last.
+  FaultKind kind;
   int32_t peer;
   uint64_t call;  // A fingerprint.
   uint64_t theirs;
@@ -33,17 +40,57 @@ struct alignas(64) Progress {
   uint32_t busy;
 };
 
+// The time for which a group keeps its ranks and its buffers.
+struct Epoch {
+  uint64_t number;  // From 1.
+  uint64_t first_step;
+  void* network;  // The host backend's.
+  Topology topology;
+};
+
+// See gate.h. Gates are numbered from 1, and each word holds the last of its kind.
+struct Gates {
+  uint64_t begun;
+  uint64_t entered;  // With no fault.
+  uint64_t paused;
+  uint64_t left;
+  uint64_t resume_at;  // If not 0, `next` is ready, and begins at that gate.
+};
+
+// What `jax_ep.stats` reports.
+struct Tally {
+  uint64_t waited_ns[kMaxRanks];  // By channel 0, which takes part in every call.
+  uint64_t excluded_choices;
+  uint64_t local_experts;  // The most of any plan.
+  uint64_t rows[kMaxExperts];
+};
+
 // A captured CUDA graph keeps its kernels' arguments for good. So kernels get the address of this
-// block, which is never freed, and read from it the addresses that `finalize` and `init` change.
+// block, which is never freed, and read from it all that `finalize`, `init` and `exclude` change.
 struct Control {
-  Fault fault;
+  uint32_t fault;  // A FaultKind.
   uint32_t open;
   uint32_t planning;  // A plan takes several launches, and no other call may come between them.
   int32_t position;   // Of the device in the flattened mesh.
   uint64_t timeout_ns;
-  void* network;  // The host backend's.
+  Fault* record;
   Progress progress[kMaxChannels];
-  Topology topology;
+  Epoch epoch;
+  Gates gates;
+  Epoch next;
+  Tally tally;
+
+  // For one thread, while no call runs. It leaves the fault to be cleared.
+  JAX_EP_ANYWHERE void begin_next_epoch() {
+    epoch = next;
+    planning = 0;
+    JAX_EP_ROLLED
+    for (Progress& channel : progress) {
+      channel.steps = epoch.first_step;
+      channel.calls = static_cast<uint32_t>(epoch.first_step);
+      channel.busy = 0;
+    }
+  }
 };
 
 // All that a call needs to know of its group.

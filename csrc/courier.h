@@ -132,10 +132,12 @@ class Courier {
       ok = await(kHello, 0, rank) && channel_.agrees(rank, *hello(rank));
     }
     if (Team::all(ok)) return true;
-    // Another channel may have found it first. A record that is still being written can only make
-    // the neighbours' message wrong: they fail either way.
-    Fault& fault = channel_.control().fault;
-    if (Team::all(FaultKind{Team::load_relaxed(&fault.kind)} == FaultKind::kMismatch)) {
+    // Another channel may have found it first, and still be writing the record. The neighbours
+    // then hear of it from that one.
+    Fault& fault = *channel_.control().record;
+    // Pairs with the release in `Channel::fail`.
+    const bool is_written = Team::load_acquire(&fault.epoch) == channel_.control().epoch.number;
+    if (Team::all(is_written && fault.kind == FaultKind::kMismatch)) {
       channel_.signal(0, [&](Signal& signal) {
         signal.dissent[channel_.parity()] = fault.theirs;
         signal.dissenter[channel_.parity()] = fault.peer + 1;

@@ -28,11 +28,12 @@ JAX_EP_WORKER bool is_staged(const DispatchCall& call, const Step<Team>& step, i
   return source != step.channel.rank() || call.fp8.block;
 }
 
-// Where token `i` of rank `source` is staged. Null if it was not sent, under a corrupted plan. One
-// thread asks, once, and only for a token that will be read.
+// Where token `i` of rank `source` is staged. Null if it was not sent: under a corrupted plan,
+// or one from before that rank was excluded. One thread asks, once, and only for a token with rows.
 template <class Team>
 JAX_EP_WORKER std::byte* take_token(const Step<Team>& step, int source, int i) {
   const Route route = step.channel.route(source);
+  if (route.is_excluded()) return nullptr;
   const Section section = step.section(route.buffer, route.lane);
   step.count_bytes(route.via);
   return route.lane == 0 ? section.row(i + 1, step.tile) : section.find(i, step.tile);
@@ -76,10 +77,10 @@ JAX_EP_WORKER void prefetch_tokens(const DispatchCall& call, const Share& share)
 // What goes with step 0, apart from its tile.
 template <class Team>
 JAX_EP_WORKER void open_dispatch(const Channel<Team>& channel, const Share& share,
-                                 const DispatchCall& call) {
+                                 const DispatchCall& call, bool has_weights) {
   const int top_k = call.routing.top_k;
   Courier(channel).post_hello();
-  if (call.weighted && share.size > 0) spread_weights(channel, share, top_k, call.weights);
+  if (has_weights) spread_weights(channel, share, top_k, call.weights);
   // No rank of the node writes the dot of a choice that went elsewhere or nowhere.
   for (int lane = 0; call.probed && lane < channel.topology().lanes; ++lane) {
     float* dots = channel.dots(channel.own(), lane);
@@ -114,18 +115,18 @@ JAX_EP_WORKER bool return_dots(const Channel<Team>& channel, const Share& share,
 template <class Team, class Mover>
 JAX_EP_WORKER int run_dispatch_steps(const Channel<Team>& channel, const Share& share,
                                      const DispatchCall& call, const SmallPlan<Team>& plan,
-                                     Part part) {
-  const bool plans = Mover::kMayPlan && plan.is_wanted();
+                                     bool plans, Part part) {
   if (!plans && share.size == 0) return 0;
   if (plans && !plan.open()) return -1;
-  if (part != Part::kRest) open_dispatch(channel, share, call);
+  const bool has_weights = call.weighted && share.size > 0;
+  if (part != Part::kRest) open_dispatch(channel, share, call, has_weights);
 
   // Across nodes the relay has to wait for mail, and so is left to the launches that wait.
   const HeadStart ahead{1, !channel.spans_nodes()};
   HeadStart done;
   if (part == Part::kRest) done = {ahead.sent, ahead.relayed || channel.index() == 0};
   const auto step = [&](int n) { return make_step(channel, share, call.tiling, n, n); };
-  const Mails opening = mail_if(call.weighted && share.size > 0, kWeights) | mail_if(plans, kPlan);
+  const Mails opening = mail_if(has_weights, kWeights) | mail_if(plans, kPlan);
   const auto send = [&](int n) { send_tokens<Team, Mover>(call, step(n)); };
   const auto relay = [&](int n) {
     return Courier(channel).relay(n, mail_if(true, kTile) | (n == 0 ? opening : 0));
@@ -158,15 +159,18 @@ JAX_EP_WORKER void run_dispatch(const Group& group, int index, const DispatchCal
   const Channel<Team> channel(group, index, call.fingerprint);
   const SmallPlan plan(channel, share, small);
   const bool plans = Mover::kMayPlan && plan.is_wanted();
+  const bool has_excluded = channel.topology().excluded > 0;
   if (plans) prefetch_tokens<Team>(call, share);
-  const int steps = channel.enter(part != Part::kWhole)
-                        ? run_dispatch_steps<Team, Mover>(channel, share, call, plan, part)
+  const bool is_planned = !plans && part == Part::kWhole;
+  const int steps = channel.enter(part != Part::kWhole, is_planned ? &call.routing : nullptr)
+                        ? run_dispatch_steps<Team, Mover>(channel, share, call, plan, plans, part)
                         : -1;
   if (plans) plan.close(steps >= 0);
   if (steps >= 0) channel.leave(steps);
   if (part == Part::kAhead) return;
   if (part == Part::kRest && index == 0 && Team::thread() == 0) group.control->planning = 0;
   if (steps < 0) return poison_results<Team>(call);
+  if (__builtin_expect(has_excluded && is_planned, false)) zero_excluded(channel, share, call);
   const Gap* gaps = plans ? plan.gaps() : call.routing.gaps;
   zero_gaps<Team>(call, gaps, index, plans ? small.channels : group.layout.channels);
 }

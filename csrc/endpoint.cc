@@ -1,34 +1,10 @@
 #include "csrc/endpoint.h"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <random>
 #include <stdexcept>
-
-#include "csrc/fault_text.h"
 
 namespace jax_ep {
 namespace {
-
-struct Address {
-  uint64_t process;
-  uint64_t probe;  // The buffer's first word.
-  int64_t device;
-  backend::Allocation buffer;
-};
-
-uint64_t random_word() {
-  std::random_device source;
-  return std::uniform_int_distribution<uint64_t>(1)(source);
-}
-
-uint64_t this_process() {
-  static const uint64_t word = random_word();
-  return word;
-}
 
 struct Registry {
   std::mutex mutex;
@@ -67,65 +43,72 @@ std::vector<Endpoint*> Endpoint::all() {
 
 Endpoint::Endpoint(int device, const Layout& layout)
     : device_(device),
-      group_{layout, reinterpret_cast<Control*>(backend::allocate(device, sizeof(Control)).data)} {}
-
-std::string Endpoint::allocate(uintptr_t symmetric) {
-  const std::unique_lock lock(mutex_);
-  if (buffer_.data) throw std::runtime_error("the group has a buffer already");
-  const int64_t bytes = group_.layout.total_bytes;
-  owns_buffer_ = symmetric == 0;
-  buffer_ = owns_buffer_ ? backend::allocate(device_, bytes)
-                         : backend::Allocation{reinterpret_cast<std::byte*>(symmetric), bytes};
-  if (!owns_buffer_) backend::zero(device_, buffer_.data, bytes);
-  const Address address{this_process(), random_word(), device_, buffer_};
-  backend::copy(device_, buffer_.data, &address.probe, sizeof(address.probe));
-  return {reinterpret_cast<const char*>(&address), sizeof(address)};
+      group_{layout, reinterpret_cast<Control*>(backend::allocate(device, sizeof(Control)).data)},
+      record_(backend::allocate_record(device)),
+      buffers_(device, layout.total_bytes) {
+  close();
 }
 
-std::byte* Endpoint::reach(const Membership& membership, int peer) try {
-  const std::string& bytes = membership.addresses.at(peer);
-  Address address;
-  if (bytes.size() != sizeof(address)) throw std::runtime_error("it runs another build of jax-ep");
-  std::memcpy(&address, bytes.data(), sizeof(address));
-  if (address.buffer.bytes != buffer_.bytes) throw std::runtime_error("it has another size");
-
-  std::byte* data = address.buffer.data;
-  if (!owns_buffer_) {
-    data = reinterpret_cast<std::byte*>(membership.symmetric.at(peer));
-    if (!data) throw std::runtime_error("NVSHMEM has not mapped it");
-  } else if (address.process == this_process()) {
-    backend::allow_access(device_, static_cast<int>(address.device));
-  } else {
-    data = mapped_.emplace_back(backend::map(device_, address.buffer));
-  }
-  uint64_t probe = 0;
-  backend::copy(device_, &probe, data, sizeof(probe));
-  if (probe != address.probe) throw std::runtime_error("the mapping shows other memory");
-  return data;
-} catch (const std::runtime_error& error) {
-  throw std::runtime_error("rank " + std::to_string(membership.rank) +
-                           " cannot map the buffer of rank " + std::to_string(peer) + ": " +
-                           error.what());
+template <class T>
+T Endpoint::peek(const T& word) const {
+  T value;
+  backend::copy(device_, &value, &word, sizeof(T));
+  return value;
 }
 
-void Endpoint::connect(const Membership& membership) {
-  const std::unique_lock lock(mutex_);
-  const auto control = std::make_unique<Control>();
-  Topology& topology = control->topology;
+template <class T>
+void Endpoint::poke(T& word, T value) const {
+  backend::copy(device_, &word, &value, sizeof(T));
+}
+
+std::string Endpoint::prepare(int index, uintptr_t symmetric) {
+  const std::lock_guard lock(memory_);
+  networks_.erase(index);
+  prepared_ = index;
+  return buffers_.prepare(index, symmetric);
+}
+
+void Endpoint::describe_epoch(const Membership& membership, Epoch& epoch) {
+  const std::lock_guard lock(memory_);
+  const auto reach = [&](int peer) {
+    try {
+      return buffers_.reach(membership.addresses.at(peer), membership.symmetric.at(peer));
+    } catch (const std::runtime_error& error) {
+      throw std::runtime_error("rank " + std::to_string(membership.rank) +
+                               " cannot map the buffer of rank " + std::to_string(peer) + ": " +
+                               error.what());
+    }
+  };
+  Topology& topology = epoch.topology;
   topology.describe(membership.nodes, membership.rank);
+  const Extent& extent = layout().extent;
+  if (topology.lanes > extent.lanes || topology.lanes * topology.node_size > extent.inboxes) {
+    throw std::runtime_error("too few ranks of this node are left to forward for the others");
+  }
   // Only the ranks of this node are mapped, so no call can reach another node's memory.
   for (int i = 0; i < topology.node_size; ++i) {
-    topology.routes[topology.neighbours[i]].buffer = reach(membership, topology.neighbours[i]);
+    topology.routes[topology.neighbours[i]].buffer = reach(topology.neighbours[i]);
   }
-  for (int peer = 0; peer < group_.layout.ranks; ++peer) {
+  for (int peer = 0; peer < layout().ranks; ++peer) {
     topology.routes[peer].buffer = topology.routes[topology.routes[peer].via].buffer;
     topology.processes[peer] = membership.processes.at(peer);
   }
+  auto& network = networks_[prepared_];
   if (topology.nodes > 1) {
-    network_ = backend::open_network(buffer_, topology, membership.queues,
-                                     [&](int peer) { return reach(membership, peer); });
+    network = backend::open_network(buffers_.newest(), topology, membership.queues, reach);
   }
-  control->network = network_.get();
+  epoch.network = network.get();
+  epoch.first_step = membership.first_step;
+  epoch.number = ++epoch_;
+}
+
+void Endpoint::connect(const Membership& membership) {
+  const std::unique_lock lock(calls_);
+  const auto control = settle();
+  describe_epoch(membership, control->next = {});
+  control->begin_next_epoch();
+  control->fault = 0;
+  control->gates = {};
   control->open = 1;
   control->position = membership.position;
   control->timeout_ns = static_cast<uint64_t>(std::min(membership.timeout_seconds, 1e9) * 1e9);
@@ -133,55 +116,110 @@ void Endpoint::connect(const Membership& membership) {
   connected_ = true;
 }
 
-void Endpoint::disconnect() {
-  const std::unique_lock lock(mutex_);
-  connected_ = false;
-  backend::synchronize(device_);
-  if (network_) network_->drain();
-  network_.reset();
+void Endpoint::close() {
   const auto closed = std::make_unique<Control>();
+  closed->record = record_;
+  closed->epoch.number = ++epoch_;
   backend::copy(device_, group_.control, closed.get(), sizeof(Control));
-  for (; !mapped_.empty(); mapped_.pop_back()) {
-    backend::unmap(device_, mapped_.back(), buffer_.bytes);
-  }
+}
+
+void Endpoint::disconnect() {
+  const std::unique_lock lock(calls_);
+  connected_ = false;
+  settle();
+  close();
+  const std::lock_guard memory(memory_);
+  networks_.clear();
+  buffers_.unmap_peers();
 }
 
 void Endpoint::release(bool free) {
-  const std::unique_lock lock(mutex_);
-  if (free && owns_buffer_ && buffer_.data) backend::release(device_, buffer_);
-  buffer_ = {};
+  const std::lock_guard lock(memory_);
+  buffers_.release(free);
 }
 
-// Takes no lock, since a waiting call may hold one. The control block is never freed.
-void Endpoint::stop() {
-  const auto kind = static_cast<uint32_t>(FaultKind::kStopped);
-  backend::copy(device_, &group_.control->fault.kind, &kind, sizeof(kind));
+int64_t Endpoint::bytes_held() {
+  const std::lock_guard lock(memory_);
+  return buffers_.bytes_held();
 }
 
-// Waits for all that is under way, and reads the control block.
+std::optional<Fault> Endpoint::fault() const {
+  // Pairs with the release in `Channel::fail`.
+  if (__atomic_load_n(&record_->epoch, __ATOMIC_ACQUIRE) != epoch_) return {};
+  return *record_;
+}
+
+void Endpoint::stop() { poke(group_.control->fault, static_cast<uint32_t>(FaultKind::kStopped)); }
+
+// False if the rank has a fault that no new epoch would cure.
+bool Endpoint::pause_gates() {
+  Control& control = *group_.control;
+  poke<uint64_t>(control.gates.resume_at, 0);
+  const FaultKind kind{peek(control.fault)};
+  const bool is_curable = kind == FaultKind::kNone || kind == FaultKind::kTimeout ||
+                          kind == FaultKind::kHalted || kind == FaultKind::kSkipped;
+  if (is_curable) poke(control.fault, static_cast<uint32_t>(FaultKind::kHalted));
+  return is_curable;
+}
+
+std::optional<Standing> Endpoint::halt() {
+  const bool can_resume = pause_gates();
+  // The fault is in place before this read. See `Gate::begin`.
+  const Gates& gates = group_.control->gates;
+  const uint64_t begun = peek(gates.begun);
+  const bool has_left = peek(gates.left) >= begun;
+  if (!has_left && peek(gates.paused) != begun) return {};
+  return Standing{peek(gates.entered), begun + has_left, can_resume};
+}
+
+void Endpoint::resume(const Membership& membership, uint64_t resume_at) {
+  const auto next = std::make_unique<Epoch>();
+  describe_epoch(membership, *next);
+  pause_gates();
+  backend::copy(device_, &group_.control->next, next.get(), sizeof(Epoch));
+  // Pairs with the acquire in `Gate::pause`.
+  poke(group_.control->gates.resume_at, resume_at);
+}
+
+// Waits for all that is under way, and reads the control block. The caller holds `calls_`.
 std::unique_ptr<Control> Endpoint::settle() {
   backend::synchronize(device_);
-  if (network_) network_->drain();
+  const std::lock_guard lock(memory_);
+  for (const auto& [index, network] : networks_) {
+    if (network) network->drain();
+  }
   auto control = std::make_unique<Control>();
   backend::copy(device_, control.get(), group_.control, sizeof(Control));
   return control;
 }
 
-std::string Endpoint::fault() {
-  const std::unique_lock lock(mutex_);
-  return fault_text(*settle());
+void Endpoint::wait() {
+  const std::unique_lock lock(calls_);
+  backend::synchronize(device_);
+}
+
+std::unique_ptr<Tally> Endpoint::tally(bool reset) {
+  const std::unique_lock lock(calls_);
+  backend::synchronize(device_);
+  auto tally = std::make_unique<Tally>();
+  Tally* kept = &group_.control->tally;
+  backend::copy(device_, tally.get(), kept, sizeof(Tally));
+  if (reset) backend::zero(device_, reinterpret_cast<std::byte*>(kept), sizeof(Tally));
+  return tally;
 }
 
 std::pair<std::vector<int64_t>, std::vector<int64_t>> Endpoint::traffic() {
-  const std::unique_lock lock(mutex_);
+  const std::unique_lock lock(calls_);
   const auto control = settle();
   std::vector<int64_t> sent;
-  for (int i = 0; i < group_.layout.channels; ++i) sent.push_back(control->progress[i].bytes_sent);
-  return {sent, network_ ? network_->carried() : std::vector<int64_t>{}};
+  for (int i = 0; i < layout().channels; ++i) sent.push_back(control->progress[i].bytes_sent);
+  const std::lock_guard memory(memory_);
+  const auto& network = networks_[prepared_];
+  return {sent, network ? network->carried() : std::vector<int64_t>{}};
 }
 
 int64_t Endpoint::bytes_shared() {
-  const std::unique_lock lock(mutex_);
+  const std::unique_lock lock(calls_);
   int64_t bytes = 0;
   const auto control = settle();
   for (const Progress& progress : control->progress) bytes += progress.bytes_shared;

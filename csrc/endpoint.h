@@ -1,27 +1,38 @@
-// One rank of one group: it owns the rank's buffer and the mappings of its peers' buffers.
+// One rank of one group: its control block, its buffers and its epochs.
 #pragma once
 
 #include <atomic>
+#include <mutex>
+#include <optional>
 #include <shared_mutex>
 #include <string>
 #include <vector>
 
-#include "csrc/backend.h"
+#include "csrc/buffers.h"
 
 namespace jax_ep {
 
-// A rank's place in its group. The lists go by rank.
+// A rank's place in its group for one epoch. The lists go by rank.
 struct Membership {
   int rank, position;
   std::vector<std::string> addresses;
-  std::vector<int> nodes, processes;
-  std::vector<uintptr_t> symmetric;  // Where NVSHMEM has mapped each buffer, if they are its.
+  std::vector<int> nodes;  // -1 for an excluded rank.
+  std::vector<int> processes;
+  std::vector<uintptr_t> symmetric;  // Where NVSHMEM has mapped each buffer, or 0.
   int queues;
   double timeout_seconds;
+  uint64_t first_step;
 };
 
-// The life of an endpoint is `allocate`, `connect`, calls, `disconnect`, `release`, and may repeat.
-// The object itself is never destroyed: see `Control`.
+// How far a halted rank has come, in gates.
+struct Standing {
+  uint64_t entered;  // The last call that it had a part in.
+  uint64_t next;     // The first that it can still make.
+  bool can_resume;
+};
+
+// The life of an endpoint is epochs, `disconnect` and `release`, and may repeat. An epoch is
+// `prepare`, then `connect` or `resume`, and calls. The object is never destroyed: see `Control`.
 class Endpoint {
  public:
   // `key` names a mesh, its axes and a layout. `find` gives null for one that was never obtained.
@@ -31,33 +42,43 @@ class Endpoint {
 
   const Layout& layout() const { return group_.layout; }
 
-  // Takes a buffer, and returns the address that the group's ranks give to `connect`. `symmetric`,
-  // if not 0, is memory of NVSHMEM's heap to use, which stays the caller's to free.
-  std::string allocate(uintptr_t symmetric);
-  // Maps and probes the buffers of the rank's node.
+  // These wait for the calls under way.
+
+  void wait();
+  // Begins an epoch, with no fault.
   void connect(const Membership& membership);
-  // Waits for the calls under way and unmaps the peers.
   void disconnect();
-  // Gives up the buffer. It may be freed only once the peers have disconnected.
-  void release(bool free);
-
-  // Waits for the calls under way, and says what has gone wrong, if anything.
-  std::string fault();
-
-  // The bytes sent to other nodes since `connect`: as each channel counted them, and as each of the
-  // network's queues did, if it keeps count.
+  // With `reset`, the tally starts again.
+  std::unique_ptr<Tally> tally(bool reset);
+  // The bytes sent to other nodes: as each channel counted them, and as each of the network's
+  // queues did, if it keeps count.
   std::pair<std::vector<int64_t>, std::vector<int64_t>> traffic();
-
   // The bytes of tokens and sums that it has read from or written to its node's other ranks.
   int64_t bytes_shared();
 
-  // Makes the calls under way, and all later ones, fail without waiting. Any thread may call it.
+  // These do not, and so may be called while a call is waiting.
+
+  // See `Buffers`.
+  std::string prepare(int index, uintptr_t symmetric);
+  void release(bool free);
+  int64_t bytes_held();
+  // What has gone wrong in this epoch. It reads only the host's memory.
+  std::optional<Fault> fault() const;
+  // Makes the calls under way, and all later ones, fail without waiting.
   void stop();
+  // The same, but a gate pauses until `resume`. Nothing while a gate is still on its way there.
+  std::optional<Standing> halt();
+  // Lets the gate of call `resume_at` begin an epoch.
+  void resume(const Membership& membership, uint64_t resume_at);
 
   // Calls `use(group)`, and keeps the endpoint connected until it returns. False if it is not.
   template <class Use>
   bool while_connected(Use use) {
-    const std::shared_lock lock(mutex_);
+    const std::shared_lock lock(calls_);
+    // A rank that is alone takes its threads' calls in turn. With peers, their order could differ
+    // between the ranks, and `Channel::enter` refuses calls that overlap.
+    std::unique_lock turn(turns_, std::defer_lock);
+    if (layout().ranks == 1) turn.lock();
     ++uses_;
     if (connected_) use(group_);
     return connected_;
@@ -68,18 +89,29 @@ class Endpoint {
 
  private:
   Endpoint(int device, const Layout& layout);
-  std::byte* reach(const Membership& membership, int peer);
+  void describe_epoch(const Membership& membership, Epoch& epoch);
   std::unique_ptr<Control> settle();
+  void close();
+  bool pause_gates();
+  template <class T>
+  T peek(const T& word) const;
+  template <class T>
+  void poke(T& word, T value) const;
 
   const int device_;
-  Group group_;
-  backend::Allocation buffer_;
-  bool owns_buffer_ = false;
-  std::vector<std::byte*> mapped_;
-  std::unique_ptr<backend::Network> network_;
-  bool connected_ = false;
+  const Group group_;
+  Fault* const record_;
+  std::atomic<uint64_t> epoch_ = 0;
   std::atomic<int64_t> uses_ = 0;
-  std::shared_mutex mutex_;
+
+  std::shared_mutex calls_;  // Guards `connected_`. It is taken before `memory_`.
+  bool connected_ = false;
+  std::mutex turns_;
+
+  std::mutex memory_;  // Guards the rest, and is never held across a wait for calls.
+  Buffers buffers_;
+  int prepared_ = 0;
+  std::map<int, std::unique_ptr<backend::Network>> networks_;  // By buffer.
 };
 
 }  // namespace jax_ep

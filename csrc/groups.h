@@ -59,7 +59,20 @@ JAX_EP_WORKER void refuse_mesh(const Channel<Team>& channel, const PlanCall& cal
 
 // For thread 0, after any `Groups::publish` of its team.
 JAX_EP_WORKER void mark_failed(const PlanCall& call) {
-  *call.rows_needed = *call.num_dropped = *call.num_invalid = -1;
+  *call.rows_needed = *call.num_dropped = *call.num_invalid = *call.num_excluded = -1;
+  call.routing.gaps[0].end = kFailedEnd;
+}
+
+// Of this rank's own choices, from `count(expert, piece)`.
+template <class Team, class Count>
+JAX_EP_WORKER int count_excluded(const Channel<Team>& channel, const PlanCall& call, int pieces,
+                                 Count count) {
+  if (__builtin_expect(channel.topology().excluded == 0, true)) return 0;
+  return team_sum<Team>(call.experts * pieces, [&](int i) {
+    const int expert = i / pieces;
+    const bool is_lost = channel.route(expert / call.routing.local_experts).is_excluded();
+    return is_lost ? count(expert, i % pieces) : 0;
+  });
 }
 
 // This rank's groups of rows. One team sizes them, in memory that its planner supplies.
@@ -103,13 +116,14 @@ class Groups {
 
   // Writes the plan's arrays that go by the groups.
   template <class Team>
-  JAX_EP_WORKER void publish(int needed, int invalid) const {
+  JAX_EP_WORKER void publish(Tally& tally, int needed, int invalid, int excluded) const {
     const Routing& routing = call_.routing;
     int largest = 0;
     team_for<Team>(size_, [&](int l) {
       call_.counts[l] = counts_[l];
       call_.group_sizes[l] = routing.batched ? slab() : padded(counts_[l]);
       routing.gaps[l] = gaps_[l];
+      Team::add(&tally.rows[l], counts_[l]);
       largest = greater(largest, padded(wanted(l)));
     });
     if (routing.batched) {
@@ -122,6 +136,8 @@ class Groups {
     *call_.rows_needed = needed;
     *call_.num_dropped = dropped;
     *call_.num_invalid = invalid;
+    *call_.num_excluded = excluded;
+    Team::raise(&tally.local_experts, size_);
   }
 
   // The row of a ticket from one piece of one source, or -1 if it has none on `rank`.

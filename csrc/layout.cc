@@ -7,6 +7,8 @@ namespace {
 
 // The rings of a small job fit in this many bytes, if one token a step does.
 constexpr int64_t kSmallRingBytes = 32 << 20;
+// Across nodes a step costs far more, and NVSHMEM takes its memory 512 MB at a time.
+constexpr int64_t kSmallNetworkRingBytes = 224 << 20;
 // A message between nodes gains nothing from being larger.
 constexpr int64_t kMessageBytes = 256 << 10;
 // Holds the largest block of FP8, with its scales.
@@ -15,8 +17,9 @@ constexpr int64_t kLeastSectionBytes = 512;
 // Tokens that a section holds. More make fewer steps and larger messages, but take more memory.
 int64_t section_tokens(const Layout& layout, int sections, int64_t row_bytes) {
   // A rank that is alone uses its rings only to cast to FP8.
-  const int64_t batches = layout.lag() ? 16 : layout.ranks > 1 ? 2 : 0;
-  const int64_t budget = std::max(kSmallRingBytes, batches * layout.max_tokens * row_bytes);
+  const int64_t batches = layout.lag() ? 11 : layout.ranks > 1 ? 2 : 0;
+  const int64_t least = layout.lag() ? kSmallNetworkRingBytes : kSmallRingBytes;
+  const int64_t budget = std::max(least, batches * layout.max_tokens * row_bytes);
   const int64_t affordable = budget / (row_bytes * sections * layout.slots() * layout.channels);
   int64_t useful = std::min(ceil_div(layout.max_tokens, layout.channels), kTileTokens);
   if (layout.lag()) useful = std::min(useful, kMessageBytes / row_bytes);
@@ -26,13 +29,13 @@ int64_t section_tokens(const Layout& layout, int sections, int64_t row_bytes) {
 }  // namespace
 
 Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
-                    const Extent& extent) {
+                    const Extent& extent, bool gated) {
   const auto aligned = [](int64_t bytes) { return round_up(bytes, kAlignment); };
   const int64_t pieces = count_pieces(max_tokens, max_top_k);
   const int64_t share = ceil_div(max_tokens, channels), pairs = channels * ranks;
-  const int sections = (extent.nodes - 1) + extent.inboxes + (extent.lanes - 1);
+  const int sections = (extent.nodes - 1) + extent.inboxes;
 
-  Layout layout{ranks, channels, max_tokens, max_top_k, extent};
+  Layout layout{ranks, channels, max_tokens, max_top_k, extent, gated && ranks > 1};
   const int64_t rows = section_tokens(layout, sections, row_bytes);
   layout.section_bytes = kHeaderBytes + aligned(std::max(rows * row_bytes, kLeastSectionBytes));
   layout.slot_bytes = sections * layout.section_bytes;

@@ -46,6 +46,7 @@ struct Layout {
   int max_tokens;
   int max_top_k;
   Extent extent;
+  bool gated;  // Every call passes gate.h first.
 
   // A section is a header and then rows. step.h says how each kind of step divides a slot.
   int64_t section_bytes, slot_bytes;
@@ -56,7 +57,7 @@ struct Layout {
   int64_t total_bytes;
 
   static Layout make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
-                     const Extent& extent);
+                     const Extent& extent, bool gated);
 
   // Steps by which the network runs ahead of the node. pipeline.h derives the slots from it.
   JAX_EP_ANYWHERE int lag() const { return extent.nodes > 1; }

@@ -1,7 +1,7 @@
 // The arrays of a dispatch: where each lies in a tile, and what fills the rows that hold no token.
 #pragma once
 
-#include "csrc/calls.h"
+#include "csrc/channel.h"
 #include "csrc/scan.h"
 
 namespace jax_ep {
@@ -31,6 +31,15 @@ JAX_EP_WORKER const std::byte* own_span(const Leaf& leaf, const Span& span, int 
   return leaf.x + token * leaf.row_bytes + span.from;
 }
 
+template <class Team>
+JAX_EP_WORKER void zero_rows(const DispatchCall& call, int64_t first, int64_t rows) {
+  JAX_EP_ROLLED
+  for (int j = 0; j < call.leaves; ++j) {
+    const Leaf& leaf = call.leaf[j];
+    Team::fill(leaf.rows + first * leaf.row_bytes, rows * leaf.row_bytes, leaf.zero);
+  }
+}
+
 // Zeroes the padding and the tails, as team `team` of `teams`.
 template <class Team>
 JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team, int teams) {
@@ -54,10 +63,22 @@ JAX_EP_WORKER void zero_gaps(const DispatchCall& call, const Gap* gaps, int team
       begin += part * each;
       rows = lesser(each, rows - part * each);
     }
+    if (rows > 0) zero_rows<Team>(call, begin, rows);
+  }
+}
+
+// A plan from before an exclusion has rows for tokens that no longer come.
+template <class Team>
+JAX_EP_WORKER void zero_excluded(const Channel<Team>& channel, const Share& share,
+                                 const DispatchCall& call) {
+  const Routing& routing = call.routing;
+  JAX_EP_ROLLED
+  for (int source = 0; call.has_rows() && source < channel.layout().ranks; ++source) {
+    if (!channel.route(source).is_excluded()) continue;
     JAX_EP_ROLLED
-    for (int j = 0; rows > 0 && j < call.leaves; ++j) {
-      const Leaf& leaf = call.leaf[j];
-      Team::fill(leaf.rows + begin * leaf.row_bytes, rows * leaf.row_bytes, leaf.zero);
+    for (int i = 0; i < share.size * routing.top_k; ++i) {
+      const int row = routing.row_of[routing.choice(source, 0) + share.choice(i, routing.top_k)];
+      if (routing.is_row(row)) zero_rows<Team>(call, row, 1);
     }
   }
 }

@@ -52,11 +52,11 @@ JAX_EP_WORKER void number_piece(const PlanCall& call, const PlanArea& area, int 
 // Phase 1, for team `team` of `teams`.
 template <class Team>
 JAX_EP_WORKER void number_choices(const Group& group, const PlanCall& call, int team, int teams) {
-  const Control& control = *group.control;
+  Control& control = *group.control;
   if (team == 0) begin_plan<Team>(group, call);
-  if (!Team::all(control.open && !control.fault.kind)) return;
+  if (!Team::all(control.open && !Team::load_relaxed(&control.fault))) return;
   // Planning is a call on channel 0, and alternates between two copies as its weights do.
-  const Route& own = control.topology.routes[control.topology.rank];
+  const Route& own = control.epoch.topology.routes[control.epoch.topology.rank];
   const PlanArea area = plan_area(group, call, own.buffer, control.progress[0].calls % 2, 0);
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
   for (int piece = team; piece < pieces; piece += teams)
@@ -95,16 +95,17 @@ JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
   const bool ok = channel.enter(true) && spread_plan(channel, call, pieces);
   if (ok) channel.leave(call.fused ? 0 : 1);
   const auto count = [&](int source, int row, int piece) -> int {
-    if (!ok) return 0;
     const Route route = channel.route(source);
+    if (!ok || route.is_excluded()) return 0;
     return plan_area(group, call, route.buffer, channel.parity(), route.lane)
         .counts[row * pieces + piece];
   };
   const Groups groups = groups_of(group, call);
   const int needed = groups.size<Team, 4>(channel.rank(), count);
-  const int invalid =
-      team_sum<Team>(pieces, [&](int piece) { return count(channel.rank(), call.experts, piece); });
-  groups.publish<Team>(needed, invalid);
+  const auto own = [&](int row, int piece) { return count(channel.rank(), row, piece); };
+  const int invalid = team_sum<Team>(pieces, [&](int piece) { return own(call.experts, piece); });
+  const int excluded = count_excluded(channel, call, pieces, own);
+  groups.publish<Team>(channel.control().tally, needed, invalid, excluded);
   if (Team::thread() != 0) return;
   *call.scratch = ok ? channel.parity() : kPlanFailed;
   if (!ok) mark_failed(call);
@@ -114,15 +115,15 @@ JAX_EP_WORKER void lay_out_rows(const Group& group, const PlanCall& call) {
 // the tickets.
 JAX_EP_WORKER void assign_rows(const Group& group, const PlanCall& call, int thread, int threads) {
   if (thread == 0 && !call.fused) group.control->planning = 0;
-  const Topology& topology = group.control->topology;
+  const Topology& topology = group.control->epoch.topology;
   const Groups groups = groups_of(group, call);
   const int parity = *call.scratch, rank = topology.rank;
   const int choices = call.routing.tokens * call.routing.top_k;
   map_in_runs<8>(
       group.layout.ranks * choices, thread, threads,
       [&](int i) {
-        if (parity == kPlanFailed) return kNoTicket;
-        const Route& route = topology.routes[i / choices];
+        const Route route = topology.routes[i / choices];
+        if (parity == kPlanFailed || route.is_excluded()) return kNoTicket;
         return plan_area(group, call, route.buffer, parity, route.lane).tickets[i % choices];
       },
       [&](int i, uint32_t ticket) {
@@ -130,6 +131,10 @@ JAX_EP_WORKER void assign_rows(const Group& group, const PlanCall& call, int thr
       },
       [&](int i, int row) { call.routing.row_of[i] = row; });
   groups.label_rows(thread, threads);
+  JAX_EP_ROLLED
+  for (int i = thread; parity == kPlanFailed && i < choices; i += threads) {
+    call.routing.rank_of[i] = -1;
+  }
 }
 
 }  // namespace jax_ep

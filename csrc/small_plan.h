@@ -48,12 +48,17 @@ class SmallPlan {
   JAX_EP_WORKER void assign() const {
     const int rank = channel_.rank(), each = choices();
     const Groups made = groups();
-    const auto ticket = [&](int i) { return area(i / each).tickets[i % each]; };
+    const auto ticket = [&](int i) {
+      const Route route = channel_.route(i / each);
+      return route.is_excluded() ? kNoTicket : area(route.buffer, route.lane).tickets[i % each];
+    };
     const int size = channel_.layout().ranks * each;
     // The first ticket travels while the counts do.
     const uint32_t first = Team::thread() < size ? ticket(Team::thread()) : kNoTicket;
-    const int needed = made.size<Team, 1>(
-        rank, [&](int source, int expert, int) -> int { return area(source).counts[expert]; });
+    const int needed = made.size<Team, 1>(rank, [&](int source, int expert, int) -> int {
+      const Route route = channel_.route(source);
+      return route.is_excluded() ? 0 : area(route.buffer, route.lane).counts[expert];
+    });
     if (Team::thread() == 0) memory().needed = needed;
     team_for<Team>(size, [&](int i) {
       const int source = i / each;
@@ -71,7 +76,9 @@ class SmallPlan {
                     call_.channels * Team::size());
     const bool publishes = channel_.index() == 0;
     if (publishes) {
-      made.publish<Team>(memory().needed, ok ? area(channel_.own(), 0).counts[call_.experts] : 0);
+      const auto own = [&](int row, int) { return ok ? area(channel_.own(), 0).counts[row] : 0; };
+      made.publish<Team>(channel_.control().tally, memory().needed, own(call_.experts, 0),
+                         count_excluded(channel_, call_, 1, own));
     }
     if (Team::thread() != 0 || (ok && !publishes)) return;
     // Any channel's fault fails the plan. This fence pairs with itself in a channel that has
@@ -117,10 +124,6 @@ class SmallPlan {
   JAX_EP_WORKER PlanArea area(std::byte* buffer, int lane) const {
     return {channel_.layout().small_plan(buffer, channel_.index(), channel_.parity(), lane),
             choices()};
-  }
-  JAX_EP_WORKER PlanArea area(int source) const {
-    const Route route = channel_.route(source);
-    return area(route.buffer, route.lane);
   }
 
   const Channel<Team>& channel_;

@@ -1,32 +1,44 @@
 #include "csrc/topology.h"
 
 #include <algorithm>
+#include <map>
 
 namespace jax_ep {
 namespace {
 
+// The nodes that have a rank, numbered with no gaps.
 class Nodes {
  public:
-  explicit Nodes(const std::vector<int>& node_of) : node_of_(node_of) {
-    members_.resize(*std::max_element(node_of.begin(), node_of.end()) + 1);
-    for (size_t rank = 0; rank < node_of.size(); ++rank) {
-      local_.push_back(members_.at(node_of[rank]).size());
-      members_[node_of[rank]].push_back(rank);
+  explicit Nodes(const std::vector<int>& labels) : node_of_(labels.size()), place_(labels.size()) {
+    std::map<int, std::vector<int>> by_label;
+    for (size_t rank = 0; rank < labels.size(); ++rank) {
+      if (labels[rank] >= 0) by_label[labels[rank]].push_back(rank);
+    }
+    for (const auto& [label, ranks] : by_label) {
+      for (const int rank : ranks) {
+        node_of_[rank] = size();
+        place_[rank] = ranks_++;
+      }
+      members_.push_back(ranks);
     }
   }
 
   int size() const { return members_.size(); }
-  int local(int rank) const { return local_[rank]; }
+  int ranks() const { return ranks_; }
+  int of(int rank) const { return node_of_[rank]; }
+  int local(int rank) const { return place_[rank] - place_[members(of(rank))[0]]; }
   const std::vector<int>& members(int node) const { return members_[node]; }
 
-  // Ranks at the same place in their nodes pair up, which on most clusters keeps them on one rail.
+  // A node's ranks take the others in turn. Between nodes of one size, that pairs ranks at the same
+  // place, which on most clusters keeps them on one rail.
   int gateway(int rank, int node) const {
-    return members_[node].at(local_[rank] % members_[node].size());
+    const int count = members_[node].size();
+    return members_[node][(place_[rank] - (of(rank) > node ? count : 0)) % count];
   }
 
   // The ranks of `via`'s lanes, nearest node first, so that no node is everyone's first.
   std::vector<int> served(int via) const {
-    const int home = node_of_[via];
+    const int home = of(via);
     std::vector<int> ranks{via};
     for (int distance = 1; distance < size(); ++distance) {
       for (const int rank : members_[(home + distance) % size()]) {
@@ -37,8 +49,9 @@ class Nodes {
   }
 
  private:
-  const std::vector<int>& node_of_;
-  std::vector<int> local_;
+  int ranks_ = 0;
+  std::vector<int> node_of_;
+  std::vector<int> place_;  // Among all ranks, node by node.
   std::vector<std::vector<int>> members_;
 };
 
@@ -46,12 +59,14 @@ class Nodes {
 
 void Topology::describe(const std::vector<int>& node_of, int rank) {
   const Nodes all(node_of);
-  const int home = node_of.at(rank);
+  const int home = all.of(rank);
   this->rank = rank;
   nodes = all.size();
   node_size = all.members(home).size();
   local = all.local(rank);
+  excluded = node_of.size() - all.ranks();
 
+  std::fill_n(routes, node_of.size(), Route{nullptr, static_cast<int16_t>(rank), 0, -1});
   for (int i = 0; i < node_size; ++i) {
     const int via = neighbours[i] = all.members(home)[(local + i) % node_size];
     const std::vector<int> ranks = all.served(via);
@@ -59,14 +74,14 @@ void Topology::describe(const std::vector<int>& node_of, int rank) {
       Route& route = routes[ranks[lane]];
       route.via = via;
       route.lane = lane;
-      route.distance = (node_of[ranks[lane]] - home + nodes) % nodes;
+      route.distance = (all.of(ranks[lane]) - home + nodes) % nodes;
     }
   }
 
   const std::vector<int> mine = all.served(rank);
   lanes = mine.size();
   std::copy(mine.begin(), mine.end(), served);
-  for (int distance = 0; distance < nodes; ++distance) {
+  for (int distance = 1; distance < nodes; ++distance) {
     gateways[distance] = all.gateway(rank, (home + distance) % nodes);
     const std::vector<int> ranks = all.served(gateways[distance]);
     gateway_lanes[distance] = std::find(ranks.begin(), ranks.end(), rank) - ranks.begin();
@@ -79,10 +94,12 @@ Extent Extent::of(const std::vector<std::vector<int>>& groups) {
     const Nodes all(node_of);
     extent.nodes = std::max(extent.nodes, all.size());
     for (int node = 0; node < all.size(); ++node) {
-      // A node's first rank has the most lanes.
-      const int lanes = all.served(all.members(node).at(0)).size();
-      extent.lanes = std::max(extent.lanes, lanes);
-      extent.inboxes = std::max<int>(extent.inboxes, lanes * all.members(node).size());
+      const int size = all.members(node).size();
+      for (int left = ceil_div(size, 2); left <= size; ++left) {
+        const int lanes = 1 + ceil_div(all.ranks() - size, left);
+        extent.lanes = std::max(extent.lanes, lanes);
+        extent.inboxes = std::max(extent.inboxes, lanes * left);
+      }
     }
   }
   return extent;

@@ -11,12 +11,14 @@ from jax_ep._src.api import (
     plan_and_dispatch,
 )
 from jax_ep._src.errors import Error
+from jax_ep._src.exclusion import exclude, include
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.moe import moe
 from jax_ep._src.placement import Placement, balance
 from jax_ep._src.plan import Plan
 from jax_ep._src.ragged_dot import ragged_dot
 from jax_ep._src.runtime import check, finalize, info, init
+from jax_ep._src.tally import stats
 
 __all__ = [
     "Error",
@@ -32,11 +34,14 @@ __all__ = [
     "dispatch",
     "dispatch_finish",
     "dispatch_start",
+    "exclude",
     "finalize",
+    "include",
     "info",
     "init",
     "moe",
     "plan",
     "plan_and_dispatch",
     "ragged_dot",
+    "stats",
 ]

@@ -8,7 +8,15 @@ import numpy as np
 
 from jax_ep import Fp8
 
-FIELDS = ("group_sizes", "counts", "row_expert", "rows_needed", "num_dropped", "num_invalid")
+FIELDS = (
+    "group_sizes",
+    "counts",
+    "row_expert",
+    "rows_needed",
+    "num_dropped",
+    "num_invalid",
+    "num_excluded",
+)
 
 
 @dataclasses.dataclass
@@ -109,6 +117,7 @@ def plan(ids, num_experts, capacity=None, align=1, expert_capacity=None):
         fields["rows_needed"].append([needed])
         fields["num_dropped"].append([sum(wanted) - sum(counts)])
         fields["num_invalid"].append([invalid[rank]])
+        fields["num_excluded"].append([0])
     axes = (local, expert_capacity) if batched else (capacity,)
     return Plan(rank_of, row_of, axes, align, {k: np.array(v, np.int32) for k, v in fields.items()})
 

@@ -133,4 +133,7 @@ def test_a_collective_call_that_hangs_ends_in_an_error_and_so_do_later_inits(mon
 def test_the_buffer_of_64_ranks_in_8_nodes_stays_small():
     nodes = [[rank // 8 for rank in range(64)]]
     for channels in (16, 32, 64):
-        assert native.load("host").Layout(nodes, channels, 4096, 8, 2 * 7168).total_bytes <= 1500e6
+        assert (
+            native.load("host").Layout(nodes, channels, 4096, 8, 2 * 7168, False).total_bytes * 2
+            <= 1500e6
+        )

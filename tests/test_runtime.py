@@ -150,6 +150,7 @@ def test_a_group_that_spans_machines_falls_back(monkeypatch):
 def test_ranks_that_share_a_gpu_divide_its_sms(ranks, gpus, num_sms, channels):
     options = dict.fromkeys(["ranks_per_node", "queue_pairs"]) | SIZES
     options |= {"dtype": "bfloat16", "backend": "auto", "num_sms": num_sms, "timeout": 1}
+    options |= {"on_timeout": "fail", "spare_buffers": 1}
     parsed = settings.parse(make_mesh((ranks,), (AXIS,)), AXIS, **options)
     places = [topology.Place("", str(rank % gpus), 132) for rank in range(ranks)]
     assert topology.count_channels("cuda", parsed, places, None) == channels
@@ -158,5 +159,5 @@ def test_ranks_that_share_a_gpu_divide_its_sms(ranks, gpus, num_sms, channels):
 @pytest.mark.parametrize("channels", [16, 64])
 @pytest.mark.parametrize(("tokens", "megabytes"), [(128, 40), (4096, 640)])
 def test_the_buffer_of_eight_ranks_stays_small(channels, tokens, megabytes):
-    layout = native.load("host").Layout([[0] * 8], channels, tokens, 8, 2 * 7168)
+    layout = native.load("host").Layout([[0] * 8], channels, tokens, 8, 2 * 7168, False)
     assert layout.total_bytes <= megabytes * 1e6

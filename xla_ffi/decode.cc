@@ -75,6 +75,15 @@ Fp8 decode_fp8(const Frame& frame) {
   return {static_cast<int>(block), frame.attribute("fp8_pow2") != 0};
 }
 
+Sizes sizes_of(const Routing& routing, Sizes more) {
+  more.insert(more.begin(), {{"tokens", routing.tokens},
+                             {"top_k", routing.top_k},
+                             {"capacity", routing.capacity},
+                             {"batched", routing.batched},
+                             {"local_experts", routing.local_experts}});
+  return more;
+}
+
 uint32_t poison_for(DataType type) {
   const bool is_fnuz = type == DataType::F8E4M3FNUZ || type == DataType::F8E5M2FNUZ ||
                        type == DataType::F8E4M3B11FNUZ;
@@ -93,16 +102,14 @@ Leaf& add_rows(DispatchCall& call, Frame& frame, DataType type, int64_t width) {
 }
 
 // Takes the next operand as tokens, with their rows. Returns it.
-AnyBuffer add_tokens(DispatchCall& call, Frame& frame) {
+AnyBuffer add_tokens(DispatchCall& call, Frame& frame, Sizes& sizes) {
   const AnyBuffer x = frame.operand();
   const DataType type = x.element_type();
   const int64_t width = dimension(x, 1, "x");
   require(width > 0, "x");
   Leaf& leaf = add_rows(call, frame, call.quantize ? DataType::F8E4M3FN : type, width);
   leaf.x = data<std::byte>(x, type, {call.routing.tokens, width}, "x");
-  call.fingerprint =
-      make_fingerprint(Operation::kDispatch, call.routing.tokens,
-                       {static_cast<int64_t>(call.fingerprint), width, static_cast<int64_t>(type)});
+  sizes.insert(sizes.end(), {{"width", width}, {"dtype", static_cast<int64_t>(type)}});
   return x;
 }
 
@@ -150,11 +157,11 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   call.rows_needed = ints(frame.result(), {1}, "rows_needed");
   call.num_dropped = ints(frame.result(), {1}, "num_dropped");
   call.num_invalid = ints(frame.result(), {1}, "num_invalid");
+  call.num_excluded = ints(frame.result(), {1}, "num_excluded");
   const int64_t words = plan_scratch_words(layout.ranks, groups, routing.tokens, routing.top_k);
   call.scratch = ints(frame.result(), {words}, "scratch");
   call.fingerprint =
-      make_fingerprint(Operation::kPlan, routing.tokens,
-                       {routing.top_k, routing.capacity, experts, align, routing.batched});
+      make_fingerprint({"plan", sizes_of(routing, {{"num_experts", experts}, {"align", align}})});
   call.channels = small_plan_channels(layout, call);
   return call;
 }
@@ -173,15 +180,17 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout&
   call.quantize = frame.attribute("quantize");
   require(!call.quantize || (call.fp8.block && !call.weighted), "quantize");
   require(!call.probed || !call.fp8.block, "probe");
-  call.fingerprint = make_fingerprint(Operation::kDispatch, routing.tokens,
-                                      {routing.top_k, routing.capacity, call.weighted, call.probed,
-                                       call.fp8.block, call.fp8.pow2, call.quantize});
+  Sizes sizes = sizes_of(routing, {{"weights", call.weighted},
+                                   {"weight_gradients", call.probed},
+                                   {"fp8_block", call.fp8.block},
+                                   {"fp8_pow2", call.fp8.pow2},
+                                   {"quantize", call.quantize}});
 
   const int64_t leaves = frame.attribute("leaves");
   const bool has_arithmetic = call.weighted || call.probed || call.fp8.block;
   require(leaves >= 1 && leaves <= (has_arithmetic ? 1 : kMaxLeaves), "leaf count");
   if (has_arithmetic) {
-    const AnyBuffer x = add_tokens(call, frame);
+    const AnyBuffer x = add_tokens(call, frame, sizes);
     call.element = float_element(x.element_type());
     call.width = x.dimensions()[1];
     if (call.weighted) call.weights = scalars(frame.operand(), routing, "weights");
@@ -196,11 +205,12 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout&
     }
   } else {
     for (int j = 0; j < leaves; ++j) {
-      add_tokens(call, frame);
+      add_tokens(call, frame, sizes);
       call.leaf[j].at = round_up<int64_t>(call.width, kVectorBytes);
       call.width = call.leaf[j].at + call.leaf[j].row_bytes;
     }
   }
+  call.fingerprint = make_fingerprint({"dispatch", std::move(sizes)});
   call.tiling = tiling_of(layout, call);
   return call;
 }
@@ -223,10 +233,13 @@ CombineCall decode_combine(Frame& frame, const Routing& routing, const Layout& l
     call.addend = data<std::byte>(frame.operand(), type, {routing.tokens, call.width}, "addend");
   }
   call.y = data<std::byte>(frame.result(), type, {routing.tokens, call.width}, "y");
-  call.fingerprint = make_fingerprint(
-      Operation::kCombine, routing.tokens,
-      {routing.top_k, routing.capacity, call.width, static_cast<int64_t>(type),
-       static_cast<int64_t>(call.wire), call.weighted, call.fp8.block, call.fp8.pow2});
+  call.fingerprint =
+      make_fingerprint({"combine", sizes_of(routing, {{"weights", call.weighted},
+                                                      {"float32_wire", call.wire != call.element},
+                                                      {"fp8_block", call.fp8.block},
+                                                      {"fp8_pow2", call.fp8.pow2},
+                                                      {"width", call.width},
+                                                      {"dtype", static_cast<int64_t>(type)}})});
   call.tiling = tiling_of(layout, call);
   return call;
 }

@@ -8,6 +8,10 @@
 
 namespace jax_ep::xla_ffi {
 
+// Changes with the operands, results or attributes of any call. It is part of a group's key, so a
+// program that another version compiled is refused.
+constexpr int kCallFormat = 1;
+
 // Operands and results are taken in order. jax_ep/_src/backends/ffi.py gives them in the same one.
 class Frame {
  public:

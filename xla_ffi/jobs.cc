@@ -2,7 +2,6 @@
 
 #include <stdexcept>
 
-#include "csrc/fault_text.h"
 #include "csrc/operations.h"
 
 namespace jax_ep::xla_ffi {
@@ -21,7 +20,7 @@ Launch decode(Target target, Frame& frame, const Layout& layout) {
   }
   if (target == Target::kCombine) {
     const CombineCall call = decode_combine(frame, decode_routing(frame, layout), layout);
-    return [=](const Group& group, auto stream) { backend::combine(group, call, stream); };
+    return [=](const Group& group, auto stream) { combine(group, call, stream); };
   }
   const PlanCall planning = decode_plan(frame, layout);
   if (target == Target::kPlan) {

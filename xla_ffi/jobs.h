@@ -10,6 +10,10 @@
 
 namespace jax_ep::xla_ffi {
 
+inline constexpr char kClosedText[] =
+    "this function was compiled for buffers that finalize() has freed, or for other devices; call "
+    "init() with the mesh and sizes that it was compiled for, or compile it again";
+
 // A decoded call. It holds no reference to XLA's call frame, so it can run after the handler ends.
 using Job = std::function<xla::ffi::Error(backend::Stream)>;
 

@@ -1,8 +1,12 @@
 // The Python face of a backend. It is built once for each, under the name JAX_EP_MODULE.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <sstream>
 
 #include "xla_ffi/jobs.h"
 #ifdef JAX_EP_NVSHMEM
@@ -16,28 +20,66 @@ namespace {
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-void connect(Endpoint& endpoint, int rank, int position, const std::vector<nb::bytes>& addresses,
-             const std::vector<int>& nodes, const std::vector<int>& processes,
-             const std::vector<uintptr_t>& symmetric, int queues, double timeout) {
-  Membership membership{rank, position, {}, nodes, processes, symmetric, queues, timeout};
+Membership make_membership(int rank, int position, const std::vector<nb::bytes>& addresses,
+                           const std::vector<int>& nodes, const std::vector<int>& processes,
+                           const std::vector<uintptr_t>& symmetric, int queues, double timeout,
+                           uint64_t first_step) {
+  Membership membership{rank,      position, {},      nodes,     processes,
+                        symmetric, queues,   timeout, first_step};
   for (const nb::bytes& address : addresses) {
     membership.addresses.emplace_back(address.c_str(), address.size());
   }
-  const nb::gil_scoped_release release;
-  endpoint.connect(membership);
+  return membership;
+}
+
+nb::bytes prepare(Endpoint& endpoint, int index, uintptr_t symmetric) {
+  std::string address;
+  {
+    const nb::gil_scoped_release release;
+    address = endpoint.prepare(index, symmetric);
+  }
+  return to_bytes(address);
+}
+
+// Nanoseconds by peer, rows by local expert, and excluded choices.
+auto tally(Endpoint& endpoint, bool reset) {
+  const auto counts = endpoint.tally(reset);
+  return std::tuple{
+      std::vector<uint64_t>(counts->waited_ns, counts->waited_ns + endpoint.layout().ranks),
+      std::vector<uint64_t>(counts->rows, counts->rows + counts->local_experts),
+      counts->excluded_choices};
+}
+
+// The operation, and a name and a value for each size.
+auto describe_sizes(uint64_t fingerprint) {
+  const Description call = describe_call(fingerprint);
+  std::vector<std::pair<std::string, std::string>> sizes;
+  for (const auto& [name, value] : call.sizes) {
+    std::ostringstream text;
+    if (std::string_view(name) == "dtype") {
+      text << static_cast<xla::ffi::DataType>(value);
+    } else {
+      text << value;
+    }
+    sizes.emplace_back(name, text.str());
+  }
+  return std::pair{std::string(call.operation), sizes};
 }
 
 // `groups` gives the node of each rank of each group that is to have this layout.
 Layout make_layout(const std::vector<std::vector<int>>& groups, int channels, int max_tokens,
-                   int max_top_k, int64_t row_bytes) {
+                   int max_top_k, int64_t row_bytes, bool gated) {
   return Layout::make(groups.at(0).size(), channels, max_tokens, max_top_k, row_bytes,
-                      Extent::of(groups));
+                      Extent::of(groups), gated);
 }
 
 void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);  // Endpoints are never destroyed.
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
 
   module.attr("JAXLIB_HEADERS") = JAX_EP_JAXLIB_VERSION;
+  module.attr("CALL_FORMAT") = xla_ffi::kCallFormat;
+  module.attr("CLOSED_TEXT") = xla_ffi::kClosedText;
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_TOP_K") = kMaxTopK;
@@ -59,6 +101,7 @@ void bind(nb::module_& module) {
     return nb::make_tuple(to_bytes(info.identity), info.multiprocessors);
   });
   module.def("plan_scratch_words", plan_scratch_words);
+  module.def("describe_call", describe_sizes);
 
 #ifdef JAX_EP_NVSHMEM
   module.def("attach", heap::attach, without_gil);
@@ -72,19 +115,45 @@ void bind(nb::module_& module) {
       .def(nb::new_(&make_layout))
       .def_ro("total_bytes", &Layout::total_bytes);
 
+  nb::class_<Membership>(module, "Membership").def(nb::new_(&make_membership));
+
+  nb::class_<Standing>(module, "Standing")
+      .def_ro("entered", &Standing::entered)
+      .def_ro("next", &Standing::next)
+      .def_ro("can_resume", &Standing::can_resume);
+
+  nb::enum_<FaultKind>(module, "FaultKind")
+      .value("timeout", FaultKind::kTimeout)
+      .value("mismatch", FaultKind::kMismatch)
+      .value("overlap", FaultKind::kOverlap)
+      .value("wrong_mesh", FaultKind::kWrongMesh)
+      .value("closed", FaultKind::kClosed)
+      .value("stray_put", FaultKind::kStrayPut)
+      .value("failed_plan", FaultKind::kFailedPlan);
+
+  nb::class_<Fault>(module, "Fault")
+      .def_ro("kind", &Fault::kind)
+      .def_ro("peer", &Fault::peer)
+      .def_ro("call", &Fault::call)
+      .def_ro("theirs", &Fault::theirs);
+
   nb::class_<Endpoint>(module, "Endpoint")
       .def_static("obtain", &Endpoint::obtain, nb::rv_policy::reference)
       .def_static("all", &Endpoint::all, nb::rv_policy::reference)
-      .def("allocate", [](Endpoint& endpoint,
-                          uintptr_t symmetric) { return to_bytes(endpoint.allocate(symmetric)); })
-      .def("connect", connect)
+      .def("wait", &Endpoint::wait, without_gil)
+      .def("connect", &Endpoint::connect, without_gil)
       .def("disconnect", &Endpoint::disconnect, without_gil)
-      .def("release", &Endpoint::release, without_gil)
+      .def("tally", tally, without_gil)
       .def("traffic", &Endpoint::traffic, without_gil)
       .def("bytes_shared", &Endpoint::bytes_shared, without_gil)
-      .def("uses", &Endpoint::uses)
+      .def("prepare", prepare)
+      .def("release", &Endpoint::release, without_gil)
+      .def("bytes_held", &Endpoint::bytes_held, without_gil)
+      .def("fault", &Endpoint::fault)
       .def("stop", &Endpoint::stop, without_gil)
-      .def("fault", &Endpoint::fault, without_gil);
+      .def("halt", &Endpoint::halt, without_gil)
+      .def("resume", &Endpoint::resume, without_gil)
+      .def("uses", &Endpoint::uses);
 }
 
 }  // namespace

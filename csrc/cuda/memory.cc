@@ -1,5 +1,6 @@
 // Device memory, shared by CUDA IPC between processes and by peer access within one.
 #include <cstring>
+#include <new>
 
 #include "csrc/cuda/launch.h"
 
@@ -29,10 +30,18 @@ Allocation allocate(int device, int64_t bytes) {
   use(device);
   // IPC exports whole 2 MiB blocks, and smaller allocations share theirs with others.
   void* data = nullptr;
-  const std::string what =
-      "allocating " + std::to_string(bytes) +
-      " bytes beside XLA's pool (XLA_PYTHON_CLIENT_MEM_FRACTION sets its size)";
-  check(cudaMalloc(&data, round_up<int64_t>(bytes, 2 << 20)), what.c_str());
+  const int64_t needed = round_up<int64_t>(bytes, 2 << 20);
+  const cudaError_t status = cudaMalloc(&data, needed);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+    throw std::runtime_error(
+        "the buffer needs " + std::to_string(needed) + " bytes, and " + std::to_string(free) +
+        " are free beside XLA's pool; lower XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default), or "
+        "init's max_tokens or num_sms");
+  }
+  check(status, "allocating the buffer");
   Allocation allocation{static_cast<std::byte*>(data), bytes};
   zero(device, allocation.data, bytes);
   // Where there is no IPC the handle stays empty. That matters only to `map`, which says so.
@@ -71,6 +80,15 @@ void allow_access(int device, int other) {
   const cudaError_t status = cudaDeviceEnablePeerAccess(other, 0);
   if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enabling peer access");
   cudaGetLastError();
+}
+
+Fault* allocate_record(int device) {
+  use(device);
+  void* data = nullptr;
+  // With unified addressing, kernels use the host's own pointer.
+  check(cudaHostAlloc(&data, sizeof(Fault), cudaHostAllocMapped | cudaHostAllocPortable),
+        "allocating pinned memory");
+  return new (data) Fault{};
 }
 
 void copy(int device, void* to, const void* from, int64_t bytes) {

@@ -29,7 +29,7 @@ struct Network {
     __syncthreads();
     if (threadIdx.x == 0) __threadfence_system();
     nvshmemx_putmem_signal_nbi_block(target, source, bytes, word, increase, NVSHMEM_SIGNAL_ADD,
-                                     control.topology.processes[to]);
+                                     control.epoch.topology.processes[to]);
     return true;
   }
 

@@ -1,11 +1,17 @@
-// Planning on the GPU: one kernel for a small plan, and one for each phase of planning.h.
+// The kernels that move no rows: the gate, a small plan, and each phase of planning.h.
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/team.cuh"
+#include "csrc/gate.h"
 #include "csrc/planning.h"
 #include "csrc/small_plan.h"
 
 namespace jax_ep::gpu {
 namespace {
+
+__global__ void __launch_bounds__(kThreads, 1)
+    jax_ep_gate(const __grid_constant__ Group group, const __grid_constant__ GateCall call) {
+  Gate<Team>(group, call).pass();
+}
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_plan_small(const __grid_constant__ Group group, const __grid_constant__ PlanCall call) {
@@ -31,6 +37,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void preload_plan() {
+  preload(jax_ep_gate);
   preload(jax_ep_plan_small);
   preload(jax_ep_plan_number);
   preload(jax_ep_plan_lay_out);
@@ -42,6 +49,10 @@ void preload_plan() {
 namespace jax_ep::backend {
 
 using namespace gpu;
+
+void gate(const Group& group, const GateCall& call, Stream stream) {
+  launch(jax_ep_gate, 1, kThreads, stream, group, call);
+}
 
 void small_plan(const Group& group, const PlanCall& call, Stream stream) {
   launch(jax_ep_plan_small, call.channels, kThreads, stream, group, call);

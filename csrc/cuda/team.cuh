@@ -64,6 +64,9 @@ struct Team : Network, Numbering {
   __device__ static void add(uint64_t* word, uint64_t value) {
     atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
   }
+  __device__ static void raise(uint64_t* word, uint64_t value) {
+    atomicMax(reinterpret_cast<unsigned long long*>(word), value);
+  }
 
   // Signals cross GPUs, so they have system scope. The other words never leave the device.
   using SignalRef = cuda::atomic_ref<uint64_t, cuda::thread_scope_system>;

@@ -2,6 +2,7 @@
 // user can reach them, and they vanish with the last process that holds them.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -37,13 +38,26 @@ std::byte* map_file(int descriptor, int64_t bytes) {
   return static_cast<std::byte*>(data);
 }
 
+template <class Word>
+void copy_word(void* to, const void* from) {
+  const Word word = __atomic_load_n(static_cast<const Word*>(from), __ATOMIC_SEQ_CST);
+  __atomic_store_n(static_cast<Word*>(to), word, __ATOMIC_SEQ_CST);
+}
+
 }  // namespace
 
 DeviceInfo describe(int) { return {"", kMaxChannels}; }
 
 Allocation allocate(int, int64_t bytes) {
+  // The pages are taken only as they are used, when a lack of them would end the process.
+  if (const int64_t all = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); bytes > all) {
+    throw std::runtime_error("the buffer needs " + std::to_string(bytes) +
+                             " bytes, and this machine has " + std::to_string(all) +
+                             "; lower init's max_tokens or hidden");
+  }
   const FileHandle file{getpid(), memfd_create("jax-ep", MFD_CLOEXEC)};
   if (file.descriptor < 0) fail("creating shared memory");
+  if (fchmod(file.descriptor, 0600) != 0) fail("hiding shared memory", file.descriptor);
   if (ftruncate(file.descriptor, bytes) != 0) fail("sizing shared memory", file.descriptor);
   Allocation allocation{map_file(file.descriptor, bytes), bytes};
   std::memcpy(allocation.handle.data(), &file, sizeof(file));
@@ -76,7 +90,13 @@ void unmap(int, std::byte* data, int64_t bytes) { munmap(data, bytes); }
 // The threads of a process share their memory.
 void allow_access(int, int) {}
 
-void copy(int, void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+Fault* allocate_record(int) { return new Fault{}; }
+
+void copy(int, void* to, const void* from, int64_t bytes) {
+  if (bytes == sizeof(uint32_t)) return copy_word<uint32_t>(to, from);
+  if (bytes == sizeof(uint64_t)) return copy_word<uint64_t>(to, from);
+  std::memcpy(to, from, bytes);
+}
 
 void zero(int, std::byte* data, int64_t bytes) { std::memset(data, 0, bytes); }
 

@@ -1,9 +1,14 @@
 #include "csrc/backend.h"
+#include "csrc/gate.h"
 #include "csrc/host/team.h"
 #include "csrc/planning.h"
 #include "csrc/small_plan.h"
 
 namespace jax_ep::backend {
+
+void gate(const Group& group, const GateCall& call, Stream) {
+  Gate<host::Team>(group, call).pass();
+}
 
 void small_plan(const Group& group, const PlanCall& call, Stream) {
   for (int channel = 0; channel < call.channels; ++channel) {

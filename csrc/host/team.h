@@ -49,13 +49,13 @@ struct Team {
 
   static void prefetch(const void*, int) {}
   static void add(uint64_t* word, uint64_t value) { *word += value; }
+  static void raise(uint64_t* word, uint64_t value) { *word = greater(*word, value); }
   static uint64_t load_acquire(uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
   static void store_release(uint64_t* word, uint64_t value) {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
   }
   static uint32_t load_relaxed(uint32_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
-  // One thread serves all of a rank's channels.
-  static void fence() {}
+  static void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
   // Returns the value that it found.
   static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
@@ -66,7 +66,8 @@ struct Team {
   static bool put_with_signal(Control& control, int channel, int to, void* target,
                               const void* source, int64_t bytes, uint64_t* word,
                               uint64_t increase) {
-    auto& network = *static_cast<TestNetwork*>(static_cast<backend::Network*>(control.network));
+    auto& network =
+        *static_cast<TestNetwork*>(static_cast<backend::Network*>(control.epoch.network));
     return network.put_with_signal(channel, to, target, source, bytes, word, increase);
   }
   static bool test_signal(uint64_t* word, uint64_t value) { return load_acquire(word) >= value; }

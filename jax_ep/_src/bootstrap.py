@@ -2,34 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
+import uuid
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jax_ep._src import native, nvshmem, rendezvous, topology
+from jax_ep._src.board import Board, LocalBoard
+from jax_ep._src.connection import Connection, disconnect
 from jax_ep._src.errors import ArgumentError, StateError
-from jax_ep._src.group import Group, positions_by_group
+from jax_ep._src.group import positions_by_group
+from jax_ep._src.health.circle import Circle
+from jax_ep._src.health.monitor import Monitor
 from jax_ep._src.rendezvous import StepError
 from jax_ep._src.settings import Settings
-
-
-@dataclasses.dataclass(frozen=True)
-class Connection:
-    """A mesh that `init` has set up."""
-
-    settings: Settings
-    group: Group
-    mesh: Mesh
-    channels: int = 0
-    buffer_bytes: int = 0
-    nodes: list[list[int]] | None = None  # For each group, the node of each rank.
-    queue_pairs: int | None = None
-    endpoints: tuple[Any, ...] = ()  # Of this process's devices.
-    heap: tuple[nvshmem.Session, int] | None = None  # The buffer, if it is NVSHMEM's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,36 +60,14 @@ def connect(mesh: Mesh, settings: Settings) -> Connection:
                 f"backend={backend!r} cannot be used: {reason}. backend='xla' works anywhere"
             ) from None
         warnings.warn(f"jax-ep falls back to its slower xla backend: {reason}", stacklevel=4)
+    if settings.on_timeout == "exclude":
+        raise ArgumentError("on_timeout='exclude' needs the cuda or host backend, and this is xla")
     return Connection(settings, settings.group("xla"), mesh)
-
-
-def disconnect(
-    endpoints: Collection[Any], heaps: Collection[tuple[nvshmem.Session, int]], timeout: float
-) -> None:
-    """Frees the buffers, once no process has them mapped."""
-    troubles, has_failed = [], False
-    for endpoint in endpoints:
-        try:
-            has_failed |= bool(endpoint.fault())
-            endpoint.disconnect()
-        except RuntimeError as error:
-            troubles.append(str(error))
-    states = [(True, True)]
-    try:
-        states = rendezvous.all_gather((bool(troubles), has_failed), timeout, "finalize()")
-    finally:
-        # Freeing memory that a peer has mapped is undefined in CUDA, so then it stays until exit.
-        for endpoint in endpoints:
-            endpoint.release(not any(is_mapped for is_mapped, _ in states))
-    if troubles:
-        raise StateError(f"finalize() could not free the buffers: {troubles[0]}")
-    # After a fault a put may still be on its way, so that memory is never used again.
-    for session, address in [] if np.any(states) else heaps:
-        session.free(address, timeout)
 
 
 def _agree(settings: Settings) -> None:
     mine = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.compare}
+    mine["jax-ep's call format"] = native.limits().CALL_FORMAT
     first, *others = rendezvous.all_gather(mine, settings.timeout, "init()")
     for process, other in enumerate(others, 1):
         differences = [
@@ -176,45 +146,68 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     module = native.load(name)
     queues = _queue_pairs(settings, session) if np.any(nodes) else None
     channels = topology.count_channels(site.backend, settings, site.places, queues)
-    layout = module.Layout(nodes, channels, settings.max_tokens, settings.top_k, settings.row_bytes)
+    recovers = settings.on_timeout == "exclude"
+    layout = module.Layout(
+        nodes, channels, settings.max_tokens, settings.top_k, settings.row_bytes, recovers
+    )
     sizes = (settings.group(name), settings.row_bytes, channels, nodes, layout.total_bytes)
-    key = int.from_bytes(hashlib.sha256(repr(sizes).encode()).digest()[:7], "little")
-    heap, endpoints = 0, {}
+    digest = hashlib.sha256(repr((module.CALL_FORMAT, recovers, *sizes)).encode()).digest()
+    key = int.from_bytes(digest[:7], "little")
+    # NVSHMEM allocates only when all processes take part, so it cannot after one has failed.
+    buffers = 1 + settings.spare_buffers if session or queues else None
+    symmetric: list[int] = []
+    circles: dict[int, Circle] = {}
+
+    def find(position: int) -> tuple[int, int]:
+        group, rank = np.argwhere(site.groups == position)[0].tolist()
+        return group, rank
 
     def allocate(position: int, device: Any) -> str:
-        endpoints[position] = module.Endpoint.obtain(key, topology.ordinal(device), layout)
-        return endpoints[position].allocate(heap).hex()
+        group, rank = find(position)
+        peers = site.groups[group].tolist()
+        devices = list(site.mesh.devices.flat[peers])
+        circle = Circle(
+            module, {}, devices, peers, nodes[group], queues or 1, timeout, buffers, symmetric
+        )
+        circle = circles.setdefault(group, circle)
+        circle.endpoints[rank] = module.Endpoint.obtain(key, topology.ordinal(device), layout)
+        return circle.prepare(rank, 0)
 
     def map_peers(position: int, _: Any) -> None:
-        group, rank = np.argwhere(site.groups == position)[0].tolist()
-        peers = [bytes.fromhex(addresses[peer]) for peer in site.groups[group]]
-        processes = [device.process_index for device in site.mesh.devices.flat[site.groups[group]]]
-        mapped = [module.heap_peer(heap, process) for process in processes] if session else []
-        endpoints[position].connect(
-            rank, position, peers, nodes[group], processes, mapped, queues or 1, timeout
-        )
+        group, rank = find(position)
+        peers = dict(enumerate(addresses[peer] for peer in site.groups[group]))
+        circles[group].endpoints[rank].connect(circles[group].membership(rank, 0, peers))
 
     addresses: list[str] = []
     try:
-        if session:
-            heap = session.allocate(layout.total_bytes, timeout)
+        if session and buffers:
+            heap = session.allocate(buffers * layout.total_bytes, timeout)
+            symmetric.extend(heap + i * layout.total_bytes for i in range(buffers))
         addresses = _on_every_device(site.mesh, timeout, allocate)
         _on_every_device(site.mesh, timeout, map_peers)
+        label = rendezvous.all_gather(uuid.uuid4().hex, timeout, "init()")[0]
     except StateError as error:
         with contextlib.suppress(StateError):  # The first error says more.
-            disconnect(endpoints.values(), [], timeout)
+            disconnect([], [e for c in circles.values() for e in c.endpoints.values()], timeout)
         if addresses and isinstance(error, StepError):
             raise _Unusable(str(error)) from None
         raise
     native.register_handlers(name)
+    board = Board(label) if jax.process_count() > 1 else LocalBoard()
+
+    def watch(group: int, circle: Circle) -> Monitor:
+        own = Board(f"{label}/{group}") if len(circle.processes()) > 1 else LocalBoard()
+        return Monitor(circle, own, functools.partial(board.post, "absent", group), recovers)
+
     return Connection(
         settings,
         dataclasses.replace(settings.group(site.backend), module=name, key=key),
         site.mesh,
         channels,
-        layout.total_bytes,
+        layout.total_bytes * max(1, len(symmetric)),
         nodes,
         queues and min(queues, channels),
-        tuple(endpoints.values()),
-        (session, heap) if session else None,
+        tuple(watch(group, circles[group]) for group in sorted(circles)),
+        (session, symmetric[0]) if session else None,
+        board,
     )

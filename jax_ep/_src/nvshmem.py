@@ -7,15 +7,13 @@ allocations, also one with no device in the mesh.
 import ctypes
 import dataclasses
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
 import jax
 
-from jax_ep._src import native, rendezvous
+from jax_ep._src import board, native, rendezvous
 from jax_ep._src.errors import StateError
 
 _QUEUE_PAIRS = "NVSHMEM_IBGDA_NUM_RC_PER_PE"
@@ -71,7 +69,8 @@ class Session:
             if needed > free:
                 raise StateError(
                     f"NVSHMEM needs {needed} bytes more to hold {size}, and {free} are free beside "
-                    "XLA's pool; lower XLA_PYTHON_CLIENT_MEM_FRACTION"
+                    "XLA's pool; lower XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default), or init's "
+                    "max_tokens or spare_buffers"
                 )
 
         rendezvous.on_every_process(check, timeout)
@@ -85,27 +84,17 @@ _failure: StateError | None = None
 def _collective(call: Callable[[], Any], timeout: float) -> Any:
     """Makes one of NVSHMEM's collective calls, which have no deadline of their own."""
     global _failure
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
+    results = []
 
     def wait() -> None:
-        threading.Thread(target=run, daemon=True).start()
-        try:
-            outcome.result(timeout)
-        except TimeoutError:
-            raise StateError(f"a call to NVSHMEM did not return in {timeout:g} s") from None
+        results.append(board.within(timeout, call, "a call to NVSHMEM"))
 
     try:
         rendezvous.on_every_process(wait, timeout)
     except StateError as error:
         _failure = error
         raise
-    return outcome.result()
+    return results[0]
 
 
 def queue_pairs_in_force(wanted: int | None) -> int:

@@ -20,6 +20,7 @@ class Plan:
       rows_needed: `[1]`, the capacity that would have dropped nothing.
       num_dropped: `[1]`, the rows that this rank had no room for.
       num_invalid: `[1]`, this rank's own ids that were neither an expert nor -1.
+      num_excluded: `[1]`, its own choices whose experts are on excluded ranks.
     """
 
     _row_of: jax.Array  # [R, T, K]: this rank's row for each choice of each rank, or -1.
@@ -31,5 +32,6 @@ class Plan:
     rows_needed: jax.Array
     num_dropped: jax.Array
     num_invalid: jax.Array
+    num_excluded: jax.Array
     _axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     _batched: bool = dataclasses.field(metadata={"static": True})

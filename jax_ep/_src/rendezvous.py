@@ -1,13 +1,13 @@
-"""Lets the processes of a job meet, through the key-value store of `jax.distributed`."""
+"""Lets the processes of a job meet."""
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 
-from jax_ep._src import compat
+from jax_ep._src.board import Board, ask_coordinator
 from jax_ep._src.errors import StateError
 
 _rounds = itertools.count()
@@ -30,36 +30,36 @@ def on_every_process(step: Callable[[], Any], timeout: float) -> list[Any]:
     return [answer["result"] for answer in answers]
 
 
-def all_gather(value: Any, timeout: float, purpose: str) -> list[Any]:
-    """Every process's `value`, by way of JSON. All processes must make the same calls in turn."""
-    text, processes = json.dumps(value), jax.process_count()
-    if processes == 1:
-        return [json.loads(text)]
-    client, me, number = compat.coordinator(), jax.process_index(), next(_rounds)
-    if client is None:
-        raise StateError(
-            f"{purpose} needs jax.distributed; call jax.distributed.initialize() first"
-        )
+def all_gather(value: Any, timeout: float, purpose: str, absent: Collection[int] = ()) -> list[Any]:
+    """Every process's `value`, by way of JSON. All processes must make the same calls in turn.
 
-    folder, trouble = f"jax_ep/{number}", None
-    try:
-        client.key_value_set(f"{folder}/{me}", text)
-        try:
-            client.wait_at_barrier(folder, max(1, min(int(timeout * 1000), 2**31 - 1)))
-        except jax.errors.JaxRuntimeError as error:
-            trouble = error
-        found = {int(key.rsplit("/", 1)[1]): text for key, text in client.key_value_dir_get(folder)}
-        if number > 0 and trouble is None:
-            # Every process read the last round before it came to this one.
-            client.key_value_delete(f"jax_ep/{number - 1}/{me}")
-    except jax.errors.JaxRuntimeError as error:
-        raise StateError(f"{purpose} lost the coordinator of jax.distributed: {error}") from error
-    if trouble is not None:
-        missing = [process for process in range(processes) if process not in found]
+    The `absent` ones are not waited for, and have None unless they came.
+    """
+    processes, me = range(jax.process_count()), jax.process_index()
+    if len(processes) == 1:
+        return [json.loads(json.dumps(value))]
+    board, number = Board("rounds"), next(_rounds)
+    board.post(str(number), me, value)
+    wanted = [process for process in processes if process not in absent]
+    # A barrier spares the coordinator the polling, but takes all processes.
+    is_in_time = bool(absent) or _pass_barrier(number, timeout)
+    found = board.gather(str(number), wanted, timeout if absent else 0)
+    if (missing := [process for process in wanted if process not in found]) or not is_in_time:
         who = f"the processes {missing}" if missing else "a process that came too late"
         if isinstance(value, dict) and "error" in value:
             who += f", after it had failed here ({value['error']})"
-        raise StateError(
-            f"{purpose} waited {timeout:g} s for {who}; every process must call it"
-        ) from trouble
-    return [json.loads(found[process]) for process in range(processes)]
+        raise StateError(f"{purpose} waited {timeout:g} s for {who}; every process must call it")
+    return [found.get(process) for process in processes]
+
+
+def _pass_barrier(number: int, timeout: float) -> bool:
+    def call(client: Any) -> bool:
+        try:
+            client.wait_at_barrier(f"jax_ep/{number}", max(1, min(int(timeout * 1000), 2**31 - 1)))
+        except jax.errors.JaxRuntimeError:
+            return False
+        # Every process read the last round before it came to this one.
+        client.key_value_delete(f"jax_ep/rounds/{number - 1}/{jax.process_index()}")
+        return True
+
+    return ask_coordinator(call, timeout)

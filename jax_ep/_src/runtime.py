@@ -2,9 +2,12 @@
 
 import atexit
 import collections
+import contextlib
 import dataclasses
 import logging
 import threading
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -12,20 +15,24 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jax_ep._src import bootstrap, compat, native
+from jax_ep._src import bootstrap, compat
 from jax_ep._src import settings as settings_lib
-from jax_ep._src.bootstrap import Connection
+from jax_ep._src.connection import Connection, disconnect
 from jax_ep._src.errors import ArgumentError, StateError
 from jax_ep._src.group import AxisName, Group, MeshShape, parse_axes
+from jax_ep._src.health import faults
+from jax_ep._src.health.watcher import Watcher
 from jax_ep._src.settings import Settings
 
 _log = logging.getLogger("jax_ep")
 _lock = threading.RLock()
 _connections: list[Connection] = []
-# The groups that JAX's caches may hold traces of. They outlive `finalize`.
-_traced: dict[tuple[MeshShape, tuple[str, ...]], Group] = {}
-# Faults that `check` has raised. Others are logged, so that none goes unseen.
-_reported: set[str] = set()
+# The groups that JAX's caches may hold traces of, with their devices. They outlive `finalize`.
+_traced: dict[tuple[MeshShape, tuple[str, ...]], tuple[Group, tuple[int, ...]]] = {}
+# The native modules that have endpoints, which outlive `finalize` too.
+_modules: tuple[ModuleType, ...] = ()
+_stale_watcher: Watcher | None = None
+_stale_logged: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Info:
       num_sms: the most SMs that a kernel of the first group takes; None off the `cuda` backend.
       num_nodes: the most nodes that the first group spans; None on `xla`, which does not know.
       queue_pairs: the queue pairs to each peer that are in force; None within one node.
+      excluded: the ranks that are excluded from this process's groups of the first `init`.
     """
 
     backend: str
@@ -45,6 +53,7 @@ class Info:
     num_sms: int | None
     num_nodes: int | None
     queue_pairs: int | None
+    excluded: tuple[int, ...]
 
 
 def init(
@@ -60,6 +69,8 @@ def init(
     num_sms: int | None = None,
     queue_pairs: int | None = None,
     timeout: float = 300.0,
+    on_timeout: str = "fail",
+    spare_buffers: int = 1,
 ) -> None:
     """Sets up the buffers of a mesh. Every process calls it, before tracing.
 
@@ -79,6 +90,9 @@ def init(
       num_sms: the most SMs that a kernel may take.
       queue_pairs: how many the network uses to each peer. It has no effect within a node.
       timeout: the seconds that a rank waits for a peer, here and in every call.
+      on_timeout: "fail" makes a call that times out give NaN, and all after it. With "exclude" the
+        others go on without the late rank, at the price of one more launch a call.
+      spare_buffers: across nodes, how many more buffers to set aside for `exclude`.
     """
     settings = settings_lib.parse(
         mesh,
@@ -92,6 +106,8 @@ def init(
         num_sms=num_sms,
         queue_pairs=queue_pairs,
         timeout=timeout,
+        on_timeout=on_timeout,
+        spare_buffers=spare_buffers,
     )
     with _lock:
         _add(mesh, settings)
@@ -115,16 +131,20 @@ def _add(mesh: Mesh, settings: Settings) -> None:
     connection = bootstrap.connect(mesh, settings)
     group = connection.group
     if twins and group != twins[0].group:
-        bootstrap.disconnect(connection.endpoints, _heaps([connection]), settings.timeout)
+        disconnect([connection], connection.endpoints, settings.timeout)
         raise ArgumentError(
             "mesh has the shape and axis names of an earlier one, but its devices need another "
             "backend or layout, and a trace cannot tell the two apart; rename an axis"
         )
-    if _traced.get((group.mesh_shape, group.axes), group) != group:
+    # `moe` takes its mesh from `init`, so a trace may hold the devices too.
+    traced = (group, settings.mesh_devices)
+    if not twins and _traced.get((group.mesh_shape, group.axes), traced) != traced:
         jax.clear_caches()
         _traced.clear()
     _connections.append(connection)
-    _traced.update({(c.group.mesh_shape, c.group.axes): c.group for c in _connections})
+    for each in reversed(_connections):
+        _traced[each.group.mesh_shape, each.group.axes] = (each.group, each.settings.mesh_devices)
+    _watch(connection)
     # Handlers run last in, first out, and this one must run before jax.distributed shuts down.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
@@ -140,6 +160,8 @@ def _require_fit(settings: Settings, first: Connection) -> None:
         "backend": settings.backend not in ("auto", group.backend),
         "num_sms": settings.num_sms is not None and settings.num_sms < first.channels,
         "ranks_per_node": settings.ranks_per_node not in (None, had.ranks_per_node),
+        "on_timeout": settings.on_timeout not in ("fail", had.on_timeout),
+        "spare_buffers": settings.spare_buffers > max(1, had.spare_buffers),
     }
     for name in (name for name, misfit in misfits.items() if misfit):
         raise ArgumentError(
@@ -187,14 +209,64 @@ def meshes(caller: str) -> list[tuple[Mesh, tuple[str, ...]]]:
     return [(c.mesh, c.group.axes) for c in _connections]
 
 
+def connection_for(caller: str, axis_name: Any) -> Connection:
+    """The one that ranks along `axis_name` mean. None will do if there is only one."""
+    _require_init(caller)
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    found = [c for c in _connections if axis_name is None or c.group.axes == axes]
+    # Meshes of one shape share no device, and those of other processes are no rivals.
+    found = [c for c in found if c.monitors] or found
+    if len(found) != 1:
+        known = "; ".join(f"{c.group.axes} of {dict(c.group.mesh_shape)}" for c in _connections)
+        raise ArgumentError(
+            f"axis_name is {axis_name!r}, which fits {len(found)} of the groups that init() has "
+            f"set up ({known}); give {caller}() one that fits one"
+        )
+    return found[0]
+
+
 def _endpoints() -> list[Any]:
     """Freed ones too, since a stale CUDA graph may call them."""
-    modules = {c.group.module for c in _connections} - {""}
-    return [e for module in modules for e in native.load(module).Endpoint.all()]
+    return [e for module in _modules for e in module.Endpoint.all()]
 
 
-def _heaps(connections: list[Connection]) -> list[Any]:
-    return [c.heap for c in connections if c.heap]
+def _watch(connection: Connection) -> None:
+    global _modules, _stale_watcher
+    _modules = tuple(dict.fromkeys([*_modules, *(m.circle.module for m in connection.monitors)]))
+    if _modules and _stale_watcher is None:
+        _stale_watcher = Watcher(_stale_calls)
+
+
+def _stale_calls() -> list[str]:
+    """The faults of calls to freed buffers, each of which it logs once."""
+    texts = [
+        faults.closed_text(module, fault)
+        for module in _modules
+        for endpoint in module.Endpoint.all()
+        if (fault := faults.Fault.of(module, endpoint, 0)) and fault.kind == "closed"
+    ]
+    for text in set(texts) - _stale_logged:
+        _stale_logged.add(text)
+        _log.error("jax-ep: %s", text)
+    return texts
+
+
+def _wait_for_calls() -> None:
+    compat.drain_ordered_calls()
+    try:
+        for endpoint in _endpoints():
+            endpoint.wait()
+    except RuntimeError as error:
+        raise StateError(f"the device has failed: {error}") from None
+
+
+@contextlib.contextmanager
+def settled(caller: str) -> Iterator[list[Connection]]:
+    """Waits for this process's calls, and keeps other threads from `init` and `finalize`."""
+    with _lock:
+        _require_init(caller)
+        _wait_for_calls()
+        yield _connections
 
 
 def nodes_of_ranks() -> list[int]:
@@ -215,31 +287,15 @@ def bytes_between_ranks() -> int:
     return sum(e.bytes_shared() for c in _connections for e in c.endpoints)
 
 
-def _faults() -> list[str]:
-    """Waits for the calls under way."""
-    compat.drain_ordered_calls()
-    try:
-        return [fault for endpoint in _endpoints() if (fault := endpoint.fault())]
-    except RuntimeError as error:
-        return [f"the device has failed: {error}"]
-
-
-def _log_unreported_faults() -> None:
-    for fault in _faults():
-        if fault not in _reported:
-            _log.error("jax-ep: %s", fault)
-
-
 def check() -> None:
-    """Waits for this process's calls, and raises what went wrong in them since `init`, if anything.
+    """Waits for this process's calls, and raises what went wrong in them, if anything.
 
-    A call that fails gives NaN, as do all later ones, until `finalize` and `init`.
+    A call that fails gives NaN, as do all later ones, until `exclude`, `include` or `finalize`.
     """
-    with _lock:
-        _require_init("check")
-        if faults := _faults():
-            _reported.update(faults)
-            raise StateError("\n".join(faults))
+    with settled("check") as connections:
+        monitors = [monitor for connection in connections for monitor in connection.monitors]
+        if texts := [*_stale_calls(), *(text for m in monitors for text in m.complaints())]:
+            raise StateError("\n".join(texts))
 
 
 def info() -> Info:
@@ -252,21 +308,31 @@ def info() -> Info:
         first = _connections[0]
         num_sms = first.channels if first.group.backend == "cuda" else None
         nodes = None if first.nodes is None else max(map(max, first.nodes)) + 1
-        return Info(first.group.backend, max(held.values()), num_sms, nodes, first.queue_pairs)
+        excluded = tuple(sorted(set().union(*(monitor.excluded for monitor in first.monitors))))
+        return Info(
+            first.group.backend, max(held.values()), num_sms, nodes, first.queue_pairs, excluded
+        )
 
 
 def finalize() -> None:
     """Frees all that `init` set up. Every process calls it; `init` may follow."""
     with _lock:
-        _log_unreported_faults()
+        _wait_and_log()
         # The next mesh may have other devices, to which JAX could not move the token.
         compat.drain_ordered_calls(forget=True)
-        endpoints, heaps = _endpoints(), _heaps(_connections)
-        timeouts = [c.settings.timeout for c in _connections if c.group.backend != "xla"]
+        connections = [c for c in _connections if c.group.backend != "xla"]
         _connections.clear()
-        _reported.clear()
-        if timeouts:
-            bootstrap.disconnect(endpoints, heaps, max(timeouts))
+        if connections:
+            disconnect(connections, _endpoints(), max(c.settings.timeout for c in connections))
+        _stale_logged.clear()
+
+
+def _wait_and_log() -> None:
+    try:
+        _wait_for_calls()
+    except StateError as error:
+        _log.error("jax-ep: %s", error)
+    _stale_calls()
 
 
 def stop_waiting() -> None:
@@ -275,9 +341,15 @@ def stop_waiting() -> None:
     for endpoint in endpoints:
         endpoint.stop()
     for endpoint in endpoints:
-        endpoint.fault()
+        endpoint.wait()
 
 
 def _at_exit() -> None:
-    # Waits for this rank's calls, which may be reading the memory of a peer that wants to exit.
-    _log_unreported_faults()
+    global _stale_watcher
+    # This rank's calls may be reading the memory of a peer that wants to exit.
+    _wait_and_log()
+    for monitor in (monitor for connection in _connections for monitor in connection.monitors):
+        monitor.close()
+    if _stale_watcher is not None:
+        _stale_watcher.stop()
+        _stale_watcher = None

@@ -30,6 +30,8 @@ class Settings:
     ranks_per_node: int | None
     num_sms: int | None
     queue_pairs: int | None
+    on_timeout: str
+    spare_buffers: int
     # Processes may differ in this.
     timeout: float = dataclasses.field(compare=False)
 
@@ -60,6 +62,8 @@ def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
         )
     if not isinstance(given["backend"], str) or given["backend"] not in BACKENDS:
         raise ArgumentError(f"backend is {given['backend']!r}; pass one of {BACKENDS}")
+    if not isinstance(given["on_timeout"], str) or given["on_timeout"] not in ("fail", "exclude"):
+        raise ArgumentError(f"on_timeout is {given['on_timeout']!r}; pass 'fail' or 'exclude'")
     limits = native.limits()
     settings = Settings(
         mesh_shape=tuple(mesh.shape_tuple),
@@ -73,6 +77,8 @@ def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
         ranks_per_node=_optional("ranks_per_node", given["ranks_per_node"]),
         num_sms=_optional("num_sms", given["num_sms"]),
         queue_pairs=_optional("queue_pairs", given["queue_pairs"]),
+        on_timeout=given["on_timeout"],
+        spare_buffers=checks.integer("spare_buffers", given["spare_buffers"], 0, limits.MAX_RANKS),
         timeout=_seconds(given["timeout"]),
     )
     if not any(jax.dtypes.issubdtype(settings.dtype, kind) for kind in (jax.numpy.number, bool)):

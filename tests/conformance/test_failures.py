@@ -110,7 +110,7 @@ def test_a_small_plan_and_a_large_one_are_told_apart(native_backend, several_ran
 
     rows, dropped = run_unchecked(job, disagree, *round_trip_inputs(job))
     assert np.isnan(rows).all() and (dropped == -1).all()
-    with pytest.raises(jax_ep.Error, match="with another width, dtype, capacity or option"):
+    with pytest.raises(jax_ep.Error, match=r"num_experts=(600 but .*=8;|8 but .*=600;)"):
         jax_ep.check()
 
 

@@ -14,7 +14,7 @@ FP8 = jnp.dtype(jnp.float8_e4m3fn)
 @dataclasses.dataclass(frozen=True)
 class PlanSpec:
     # How many arrays a `Plan` has.
-    ARRAYS: ClassVar[int] = 9
+    ARRAYS: ClassVar[int] = 10
 
     experts: int
     capacity: int
@@ -29,7 +29,7 @@ class PlanSpec:
         """Of the arrays of a `Plan`, in the order of its fields."""
         local = self.local_experts(ranks)
         routing: list[tuple[int, ...]] = [(ranks, tokens, top_k), (tokens, top_k), (local, 3)]
-        return [*routing, (local,), (local,), (self.capacity,), (1,), (1,), (1,)]
+        return [*routing, (local,), (local,), (self.capacity,), *[(1,)] * 4]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,5 +75,6 @@ def make_plan(ids: Array, rank: Array, spec: PlanSpec) -> list[Array]:
         jnp.where((own >= 0) & (own < spec.experts), own // local, -1),
         *groups,
         ((own < -1) | (own >= spec.experts)).sum()[None],
+        jnp.zeros(1),
     ]
     return [array.astype(jnp.int32) for array in arrays]

@@ -10,6 +10,9 @@ from jax_ep._src.backends.base import Array
 from jax_ep._src.group import Group
 from jax_ep._src.plan import Plan
 
+# Marks a plan that has failed; see csrc/calls.h.
+_FAILED_END = -1
+
 
 def of_round(whole: Plan, number: Array | int, capacity: int) -> Plan:
     """`capacity` is a multiple of the plan's `align`, so that every group stays one."""
@@ -18,7 +21,7 @@ def of_round(whole: Plan, number: Array | int, capacity: int) -> Plan:
     filled, ends = (jnp.clip(whole._gaps[:, i] - first, 0, capacity) for i in range(2))
     starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
     rows = jnp.arange(capacity, dtype=jnp.int32)
-    return dataclasses.replace(
+    part = dataclasses.replace(
         whole,
         _row_of=jnp.where((row_of >= 0) & (row_of < capacity), row_of, -1),
         _gaps=jnp.stack([filled, ends, jnp.append(ends[:-1], jnp.int32(capacity))], axis=1),
@@ -26,18 +29,25 @@ def of_round(whole: Plan, number: Array | int, capacity: int) -> Plan:
         counts=filled - starts,
         row_expert=jnp.searchsorted(ends, rows, side="right", method="scan_unrolled"),
     )
+    return _failing_if(whole._gaps[0, 2] == _FAILED_END, part)
 
 
-def count_rounds(whole: Plan, capacity: int, group: Group) -> Array:
-    """The rounds that the fullest rank of the group needs. Every rank gets the same number."""
+def _failing_if(has_failed: Array, plan: Plan) -> Plan:
+    end = jnp.where(has_failed, _FAILED_END, plan._gaps[0, 2])
+    return dataclasses.replace(plan, _gaps=plan._gaps.at[0, 2].set(end))
+
+
+def count_rounds(whole: Plan, capacity: int, group: Group) -> tuple[Array, Plan]:
+    """The rounds that the fullest rank of the group needs, alike on every rank; and `whole`.
+
+    That is marked as failed if the count has, so that no part of a result can pass for all of it.
+    """
     firsts = jnp.arange(0, whole.row_expert.size, capacity, dtype=jnp.int32)
     wanted = (whole.rows_needed > firsts).astype(jnp.float32)
     if group.backend == "xla":
-        return jnp.count_nonzero(lax.psum(wanted, group.axes)).astype(jnp.int32)
+        return jnp.count_nonzero(lax.psum(wanted, group.axes)).astype(jnp.int32), whole
     votes = _sum_over_ranks(wanted, whole, group)
-    # The first round may have been over before the vote failed. A second fails at once, as every
-    # later call does, and so turns what might be a part of the result into NaN.
-    return jnp.where(jnp.isnan(votes[0]), 2, jnp.count_nonzero(votes)).astype(jnp.int32)
+    return (votes > 0).sum(dtype=jnp.int32), _failing_if(jnp.isnan(votes[0]), whole)
 
 
 def _sum_over_ranks(values: Array, like: Plan, group: Group) -> Array:
@@ -48,7 +58,7 @@ def _sum_over_ranks(values: Array, like: Plan, group: Group) -> Array:
     everyone = dataclasses.replace(
         like,
         _row_of=jnp.zeros((group.ranks, 1, 1), jnp.int32),
-        _rank_of=jnp.zeros((1, 1), jnp.int32),
+        _rank_of=jnp.full((1, 1), -1, jnp.int32),
         row_expert=jnp.zeros(1, jnp.int32),
     )
     return api.combine(values[None], everyone)[0]

@@ -75,7 +75,8 @@ class Layer:
         # Groups that meet in a collective must keep in step. Others need not wait for each other,
         # unless their own calls are XLA's collectives too.
         in_step = None if group.backend == "xla" else named.union(self.cut_axes)
-        count = rounds.agree(plans.count_rounds(whole, capacity, group), group, in_step)
+        count, whole = plans.count_rounds(whole, capacity, group)
+        count = rounds.agree(count, group, in_step)
         return rounds.total(rounds.Round(run, capacity, group), inputs, whole, count)
 
     def _capacity(self, ids: Array, group: Group) -> int | None:

@@ -22,7 +22,7 @@ def plan(ids: Array, group: Group, spec: PlanSpec) -> Sequence[Array]:
     if ids.size:
         return plan_p.bind(ids, group=group, spec=spec)
     none = jnp.zeros(spec.local_experts(group.ranks), jnp.int32)
-    values: list[Any] = [0, 0, *xla_plan.describe_groups(none, none, spec), 0]
+    values: list[Any] = [0, 0, *xla_plan.describe_groups(none, none, spec), 0, 0]
     shapes = spec.shapes(group.ranks, *ids.shape)
     return [jnp.zeros_like(ids, shape=shape) + x for shape, x in zip(shapes, values, strict=True)]
 

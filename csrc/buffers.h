@@ -1,0 +1,41 @@
+// The buffers that one rank of one group owns, and those of its peers that it has mapped.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "csrc/backend.h"
+
+namespace jax_ep {
+
+// Each epoch takes another buffer than the last, so a rank has several, by number. Nothing is
+// unmapped or freed on the way, since that would wait for the device.
+class Buffers {
+ public:
+  Buffers(int device, int64_t bytes) : device_(device), bytes_(bytes) {}
+
+  // Makes buffer `index` ready for an epoch, and returns the address that peers give to `reach`.
+  // `symmetric`, if not 0, is memory of NVSHMEM's heap to use, which stays the caller's to free.
+  std::string prepare(int index, uintptr_t symmetric);
+  // The one that was prepared last.
+  const backend::Allocation& newest() const { return own_.at(newest_); }
+  int64_t bytes_held() const { return own_.size() * bytes_; }
+
+  // Maps and probes a peer's buffer. `symmetric` is where NVSHMEM has mapped it, if it is its.
+  std::byte* reach(const std::string& address, uintptr_t symmetric);
+
+  void unmap_peers();
+  // Gives up its own. They may be freed only once the peers have unmapped them.
+  void release(bool free);
+
+ private:
+  const int device_;
+  const int64_t bytes_;
+  std::map<int, backend::Allocation> own_;
+  int newest_ = 0;
+  bool is_symmetric_ = false;
+  // By the owner's process and its address there.
+  std::map<std::pair<uint64_t, std::byte*>, std::byte*> mapped_;
+};
+
+}  // namespace jax_ep

@@ -1,0 +1,92 @@
+// What precedes each call of a group that excludes a rank when it times out.
+//
+// The ranks meet before any of them touches the call. If one is missing, the others pause here
+// while their hosts agree on a new epoch, and then make the call without it. So a rank that stalls
+// between calls costs the others no result. One team runs the gate, with no call beside it, and so
+// it can replace what the calls read.
+#pragma once
+
+#include "csrc/step.h"
+
+namespace jax_ep {
+
+// Several times what the hosts take to agree, even on a process that never answers.
+constexpr uint64_t kPauseNs = 90'000'000'000;
+
+template <class Team>
+class Gate {
+ public:
+  JAX_EP_WORKER Gate(const Group& group, const GateCall& call)
+      : group_(group), call_(call), control_(*group.control), gates_(control_.gates) {}
+
+  JAX_EP_WORKER void pass() const {
+    const bool leads = Team::thread() == 0;
+    if (leads) begin();
+    Team::sync();
+    while (!meet() && Team::all(!leads || pause())) {
+    }
+    if (leads) Team::store_release(&gates_.left, gates_.begun);
+  }
+
+ private:
+  JAX_EP_WORKER bool change(FaultKind from, FaultKind to) const {
+    const auto expected = static_cast<uint32_t>(from);
+    return Team::swap_if(&control_.fault, expected, static_cast<uint32_t>(to)) == expected;
+  }
+
+  JAX_EP_WORKER void begin() const {
+    Team::store_release(&gates_.begun, gates_.begun + 1);
+    // Pairs with `Endpoint::halt`: either it sees this gate, or this gate sees its fault.
+    Team::fence();
+    change(FaultKind::kSkipped, FaultKind::kNone);
+  }
+
+  // A spreading step, in which each rank says whether its plan has failed. After a recovery, some
+  // ranks may hold a good plan and others not, and the call must then fail on all. False on a
+  // fault.
+  JAX_EP_WORKER bool meet() const {
+    const Channel<Team> channel(group_, 0, call_.fingerprint);
+    if (!channel.enter(false)) return false;
+    if (Team::thread() == 0) Team::store_release(&gates_.entered, gates_.begun);
+    const Courier courier(channel);
+    const float lacks_plan = call_.is_planned && call_.routing.has_failed();
+    courier.post_hello();
+    spread_weights(channel, Share(group_.layout, 0, 1), 1, &lacks_plan);
+    if (!courier.relay(0, mail_if(true, kWeights)) || !channel.wait(0)) return false;
+    const int lacking = team_sum<Team>(group_.layout.ranks, [&](int rank) {
+      const Route route = channel.route(rank);
+      return !route.is_excluded() && *channel.weights(route.buffer, route.lane) != 0;
+    });
+    channel.leave(1);
+    if (Team::thread() == 0 && lacking) change(FaultKind::kNone, FaultKind::kSkipped);
+    return true;
+  }
+
+  // For one thread. True if a new epoch has begun, in which to meet again.
+  JAX_EP_WORKER bool pause() const {
+    Team::store_release(&gates_.paused, gates_.begun);
+    const uint64_t start = Team::now_ns();
+    for (uint32_t polls = 0;; Team::pause(++polls)) {
+      const FaultKind kind{Team::load_relaxed(&control_.fault)};
+      if (kind != FaultKind::kTimeout && kind != FaultKind::kHalted) return false;
+      // Pairs with the last copy of `Endpoint::resume`.
+      if (const uint64_t resume_at = Team::load_acquire(&gates_.resume_at)) {
+        // A peer that has given this call up will not make it again.
+        if (gates_.begun < resume_at) return false;
+        Team::store_release(&gates_.paused, 0);
+        control_.begin_next_epoch();
+        Team::store_release(&gates_.resume_at, 0);
+        change(FaultKind::kHalted, FaultKind::kNone);
+        return true;
+      }
+      if (Channel<Team>::since(start) > kPauseNs) change(kind, FaultKind::kStopped);
+    }
+  }
+
+  const Group& group_;
+  const GateCall& call_;
+  Control& control_;
+  Gates& gates_;
+};
+
+}  // namespace jax_ep

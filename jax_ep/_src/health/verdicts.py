@@ -1,0 +1,123 @@
+"""Decides a group's next epoch, from the reports of the processes that have answered."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+from jax_ep._src.health.circle import Circle
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One process's. Its fields suit JSON, as a verdict's do."""
+
+    # The ranks that `exclude` or `include` would leave excluded. None after a timeout.
+    wish: Sequence[int] | None
+    has_fault: bool
+    # After a timeout, for each rank that could go on: itself, the last call that it had a part in,
+    # the first that it can still make, and whether it has timed out.
+    standings: Sequence[Sequence[int]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    excluded: Sequence[int]
+    buffer: int
+    # For each buffer, the processes that may still write to it.
+    writers: Sequence[Sequence[int]]
+    # After a timeout: the call that the epoch begins with, and whether some before it have failed.
+    resume_at: int = 0
+    has_lost_calls: bool = False
+    # If not empty, the group stays as it was.
+    error: str = ""
+    # The error is only that the reports were for different things.
+    is_mixed: bool = False
+
+    def refuse(self, error: str, is_mixed: bool = False) -> "Verdict":
+        return Verdict(self.excluded, self.buffer, self.writers, error=error, is_mixed=is_mixed)
+
+
+def thin_nodes(circle: Circle, excluded: Collection[int]) -> list[int]:
+    """The ranks left in nodes that have lost more than half. They have no room to forward for all.
+
+    `Extent::of` in csrc/topology.cc has the other side of this rule.
+    """
+    left = {rank: node for rank, node in enumerate(circle.nodes) if rank not in excluded}
+    had, has = collections.Counter(circle.nodes), collections.Counter(left.values())
+    return [rank for rank, node in left.items() if len(has) > 1 and 2 * has[node] < had[node]]
+
+
+def on_request(
+    circle: Circle,
+    last: Verdict,
+    wish: Sequence[int],
+    reports: Mapping[int, Report],
+    quiet: Collection[int],
+) -> Verdict:
+    """`quiet` are the processes that know themselves excluded."""
+    needed = circle.processes(wish)
+    if missing := sorted(needed - reports.keys()):
+        return last.refuse(
+            f"waited {circle.timeout:g} s for the processes {missing}; every process that keeps a "
+            "rank must call it"
+        )
+    for process in sorted(needed):
+        if (theirs := reports[process].wish) is None:
+            return last.refuse(f"met process {process} in a timeout; call it again", True)
+        if list(theirs) != list(wish):
+            return last.refuse(
+                f"would leave the ranks {list(wish)} excluded on one process but {list(theirs)} on "
+                f"process {process}; give it the same ranks on every process"
+            )
+    # These processes have waited for their calls. Only a failed call can leave a put on its way.
+    is_calm = not any(report.has_fault or report.wish is None for report in reports.values())
+    return _with_buffer(circle, last, sorted(wish), {*reports, *quiet}, is_calm)
+
+
+def on_timeout(
+    circle: Circle, last: Verdict, reports: Mapping[int, Report], quiet: Collection[int]
+) -> Verdict:
+    reports = {p: reports[p] for p in circle.processes(last.excluded) & reports.keys()}
+    if any(report.wish is not None for report in reports.values()):
+        return last.refuse("met a timeout; call it again", True)
+    standings = {rank: rest for r in reports.values() for rank, *rest in r.standings}
+    failed_in = min(
+        (entered for entered, _, timed_out in standings.values() if timed_out), default=0
+    )
+
+    ranks = range(len(circle.devices))
+    excluded = {rank for rank in ranks if rank not in standings}
+    # A rank that is behind may only be waiting for one that is gone.
+    if excluded == set(last.excluded):
+        least = min((entered for entered, *_ in standings.values()), default=0)
+        excluded |= {
+            rank for rank, (entered, *_) in standings.items() if entered == least < failed_in
+        }
+    excluded.update(thin_nodes(circle, excluded))
+    if len(excluded) == len(ranks):
+        return last.refuse("found no rank that could go on")
+
+    verdict = _with_buffer(circle, last, sorted(excluded), {*reports, *quiet}, False)
+    resume_at = max(first for rank, (_, first, _) in standings.items() if rank not in excluded)
+    return dataclasses.replace(verdict, resume_at=resume_at, has_lost_calls=resume_at > failed_in)
+
+
+def _with_buffer(
+    circle: Circle, last: Verdict, excluded: list[int], answered: set[int], may_stay: bool
+) -> Verdict:
+    """A process that has not answered may wake up and go on with its old buffers. So none of those
+    is used again until it has."""
+    writers = [sorted(set(processes) - answered) for processes in last.writers] + [[]]
+    choices = itertools.chain(
+        [last.buffer] * may_stay, (i for i in range(len(writers)) if i != last.buffer)
+    )
+    buffer = next(i for i in choices if not writers[i])
+    if circle.buffers is not None and buffer >= circle.buffers:
+        silent = sorted(set().union(*writers))
+        cause = f", since the processes {silent} may still write to the others" * bool(silent)
+        return last.refuse(
+            f"has no buffer left to go on in{cause}; pass init() spare_buffers={buffer} or more"
+        )
+    writers[buffer] = sorted(circle.processes(excluded))
+    return Verdict(excluded, buffer, writers if writers[-1] else writers[:-1])
