@@ -2,14 +2,17 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_ep LANGUAGES CXX)
 
 set(JAX_EP_CUDA AUTO CACHE STRING "Build the cuda backend: ON, OFF, or AUTO for where nvcc is found")
-
 set(JAX_EP_NVSHMEM AUTO CACHE STRING "Build its path between nodes: ON, OFF, or AUTO")
+set(JAX_EP_PLUGIN "" CACHE STRING "12 or 13: build only those two, as that CUDA version's plugin")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# scikit-build-core asks for the stable ABI from Python 3.12 on.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 # XLA's FFI headers come with jaxlib. pyproject.toml pins the oldest that we support, because
@@ -21,23 +24,47 @@ execute_process(
 list(GET jaxlib 0 jaxlib_folder)
 list(GET jaxlib 1 jaxlib_version)
 
+# The sources that are the same for every backend, compiled once.
+file(GLOB shared_sources CONFIGURE_DEPENDS csrc/*.cc xla_ffi/*.cc)
+list(FILTER shared_sources EXCLUDE REGEX "/xla_ffi/(module|[a-z]+_handlers)\\.cc$")
+add_library(shared OBJECT ${shared_sources})
+target_include_directories(shared PUBLIC "${PROJECT_SOURCE_DIR}")
+target_include_directories(shared SYSTEM PUBLIC "${jaxlib_folder}/include")
+target_compile_options(shared PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+target_link_libraries(shared PUBLIC Threads::Threads)
+
 # Builds the Python module _jax_ep_<name> from the shared sources, those of a backend, and any more.
 function(add_native_module name backend)
   set(module _jax_ep_${name})
-  file(GLOB sources CONFIGURE_DEPENDS csrc/*.cc csrc/${backend}/*.cc csrc/${backend}/*.cu)
-  nanobind_add_module(${module} NOMINSIZE NB_DOMAIN ${module} ${sources} ${ARGN} xla_ffi/decode.cc
-                      xla_ffi/jobs.cc xla_ffi/module.cc xla_ffi/${backend}_handlers.cc)
-  target_include_directories(${module} PRIVATE "${PROJECT_SOURCE_DIR}")
-  target_include_directories(${module} SYSTEM PRIVATE "${jaxlib_folder}/include"
-                             ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  file(GLOB sources CONFIGURE_DEPENDS csrc/${backend}/*.cc csrc/${backend}/*.cu)
+  nanobind_add_module(${module} STABLE_ABI NOMINSIZE NB_DOMAIN ${module} ${sources} ${ARGN}
+                      xla_ffi/module.cc xla_ffi/${backend}_handlers.cc)
+  target_include_directories(${module} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(${module} PRIVATE JAX_EP_MODULE=${module}
                              JAX_EP_JAXLIB_VERSION="${jaxlib_version}")
-  target_compile_options(${module} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
-  target_link_libraries(${module} PRIVATE Threads::Threads)
+  target_link_libraries(${module} PRIVATE shared)
   install(TARGETS ${module} LIBRARY DESTINATION .)
+
+  # A wheel's stubs are read off the module itself. One with sanitizers needs their runtime to load.
+  if(SKBUILD AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+    set(stub "${PROJECT_BINARY_DIR}/${module}.pyi")
+    nanobind_add_stub(${module}_stub MODULE ${module} OUTPUT "${stub}" DEPENDS ${module}
+                      PYTHON_PATH "$<TARGET_FILE_DIR:${module}>")
+    if(JAX_EP_PLUGIN)
+      install(FILES "${stub}" DESTINATION .)
+    else()
+      # Type checkers look here for a module that is in no package.
+      install(FILES "${stub}" DESTINATION ${module}-stubs RENAME __init__.pyi)
+    endif()
+  endif()
 endfunction()
 
-add_native_module(host host)
+if(JAX_EP_PLUGIN)
+  set(JAX_EP_CUDA ON)
+  set(JAX_EP_NVSHMEM ON)
+else()
+  add_native_module(host host)
+endif()
 
 if(JAX_EP_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -49,19 +76,23 @@ if(JAX_EP_CUDA STREQUAL "AUTO")
 endif()
 
 if(JAX_EP_CUDA)
-  # sm_80's code runs on every 8.x card, and the PTX on those after Hopper. CUDAARCHS overrides.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # sm_80's code runs on every 8.x card, and the PTX on those after Hopper.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(default_architectures ON)
   endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   # With the runtime linked in, the module imports on a machine with no GPU and no CUDA.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  if(JAX_EP_PLUGIN)
+    include(plugins/plugin.cmake)
+  endif()
   add_native_module(cuda cuda)
 endif()
 
-# NVSHMEM comes from NVIDIA's wheel, which scripts/build_backend.py asks for, or from NVSHMEM_HOME.
+# NVSHMEM comes from NVIDIA's wheel, which is a requirement of the build, or from NVSHMEM_HOME.
 if(JAX_EP_CUDA AND JAX_EP_NVSHMEM)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import nvidia.nvshmem as n; print(n.__path__[0])"
@@ -74,6 +105,11 @@ if(JAX_EP_CUDA AND JAX_EP_NVSHMEM)
     target_include_directories(_jax_ep_nvshmem SYSTEM PRIVATE "${nvshmem_root}/include")
     target_link_libraries(_jax_ep_nvshmem PRIVATE "${nvshmem_root}/lib/libnvshmem_device.a"
                           "${nvshmem_root}/lib/libnvshmem_host.so.3")
+    # The module holds NVSHMEM's device code, so the licence travels with it.
+    file(GLOB licence "${nvshmem_root}/../../nvidia_nvshmem_*.dist-info/licenses/License.txt")
+    if(licence AND SKBUILD_METADATA_DIR)
+      install(FILES ${licence} DESTINATION "${SKBUILD_METADATA_DIR}/licenses" RENAME NVSHMEM.txt)
+    endif()
   elseif(JAX_EP_NVSHMEM STREQUAL "AUTO")
     message(WARNING "NVSHMEM was not found, so the cuda backend is built for one node only")
   else()

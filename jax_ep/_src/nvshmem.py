@@ -118,13 +118,19 @@ def _load() -> tuple[Any, ModuleType]:
     if (count := jax.local_device_count()) != 1:
         raise StateError(f"NVSHMEM needs one process for each GPU, and this one has {count} GPUs")
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+        from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
         from nvshmem import bindings
     except ImportError as error:
         raise StateError(
             f"nvshmem4py is missing ({error}); pip install nvshmem4py-cu12 or nvshmem4py-cu13"
         ) from error
-    load_nvidia_dynamic_lib("nvshmem_host")
+    try:
+        load_nvidia_dynamic_lib("nvshmem_host")
+    except DynamicLibNotFoundError as error:
+        raise StateError(
+            "NVSHMEM's library was not found; pip install nvidia-nvshmem-cu12 or "
+            "nvidia-nvshmem-cu13"
+        ) from error
     return bindings, native.load("nvshmem")
 
 
