@@ -32,7 +32,7 @@ for name in sys.argv[1:]:
 def _use(programs: pathlib.Path, modules: list[str], folder: str) -> None:
     def run(program: str, *arguments: str, devices: int = 1) -> None:
         variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-        for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        for name in ("LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH"):
             variables.pop(name, None)
         subprocess.run([programs / program, *arguments], cwd=folder, env=variables, check=True)
 
