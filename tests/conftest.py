@@ -33,3 +33,16 @@ def fresh_runtime():
     # A process with no device in a test's mesh gets here long before the others.
     from_all()
     jax_ep.finalize()
+
+
+@pytest.fixture
+def native_backend(backend):
+    if backend == "xla":
+        pytest.skip("XLA's collectives have their own deadlines, and this backend has no buffers")
+    return backend
+
+
+@pytest.fixture
+def several_ranks():
+    if jax.device_count() < 2:
+        pytest.skip("needs a peer")

@@ -12,42 +12,13 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jax_ep
+from jax_ep._src.health import circle
+from tests.faults import Compiled, fault, run_unchecked, wait_until
 from tests.job import AXIS, Job, dense_round_trip, from_all, round_trip, round_trip_inputs, send
 
 
-@pytest.fixture
-def native_backend(backend):
-    if backend == "xla":
-        pytest.skip("XLA's collectives have their own deadlines, and this backend has no buffers")
-    return backend
-
-
-@pytest.fixture
-def several_ranks():
-    if jax.device_count() < 2:
-        pytest.skip("needs a peer")
-
-
-def fault():
-    try:
-        jax_ep.check()
-    except jax_ep.Error as error:
-        return str(error)
-    return ""
-
-
-def run_unchecked(job, function, *inputs):
-    """Compiles everywhere first, so that a short deadline is not spent on waiting for that."""
-    inputs = job.put(inputs)
-    compiled = job.jit(function).lower(*inputs).compile()
-    from_all()
-    results = job.get(compiled(*inputs))
-    from_all()
-    return results
-
-
 def test_a_rank_that_skips_a_call_is_named_after_the_timeout(native_backend, several_ranks):
-    job = Job(native_backend, timeout=3)
+    job = Job(native_backend, timeout=2)
     last, inputs = job.size - 1, round_trip_inputs(job)
 
     def all_but_the_last(x, *routing):
@@ -56,9 +27,7 @@ def test_a_rank_that_skips_a_call_is_named_after_the_timeout(native_backend, sev
     y = run_unchecked(job, all_but_the_last, *inputs)
     assert np.isnan(y[np.array(job.local) != last]).all()
     faults = "\n".join(from_all(fault()))
-    assert f"waited 3 s for rank {last} in plan of 12 tokens" in faults
-    # Across nodes, some ranks wait for the one that forwards for it.
-    assert faults.count("waited 3 s for rank") == last
+    assert faults.count(f"waited 2 s for rank {last} in plan of 12 tokens") == last
 
     jax_ep.finalize()
     Job(native_backend).check_round_trip()
@@ -142,24 +111,83 @@ def test_two_devices_in_each_others_places_fail_every_rank(
         jax_ep.check()
 
 
-def test_calls_from_two_threads_are_right_or_are_reported(native_backend):
-    job = Job(native_backend, ranks=1, max_tokens=2000)
-    cases = [round_trip_inputs(job, tokens=2000) for _ in range(2)]
-    function = job.jit(round_trip)
+def test_a_fault_is_logged_with_no_check_and_later_calls_do_not_wait(
+    native_backend, several_ranks, caplog
+):
+    job = Job(native_backend, timeout=1)
+    x, ids, weights = round_trip_inputs(job)
+    layer = Compiled(job, round_trip, x, ids, weights)
+    for _ in range(3):  # By now it is replayed from a graph.
+        job.assert_close(layer(), dense_round_trip(x, ids, weights))
+    is_waiting = np.array(job.local) != 0
+    assert np.isnan(layer(skipping=[0])[is_waiting]).all()
+    if is_waiting.any():
+        wait_until(lambda: "waited 1 s for rank" in caplog.text)
+    waited = jax_ep.stats().wait_seconds
+    for _ in range(5):
+        assert np.isnan(layer(skipping=[0])[is_waiting]).all()
+    np.testing.assert_array_equal(jax_ep.stats().wait_seconds, waited)
+    assert bool(fault()) == is_waiting.any()
+    assert caplog.text.count("waited 1 s for rank") == is_waiting.sum()
 
-    def repeat(case):
-        inputs = job.put(case)
-        return [job.get(function(*inputs)) for _ in range(100)]
 
+def test_a_failed_plan_is_refused_after_the_fault_is_cleared(native_backend, several_ranks):
+    job = Job(native_backend, timeout=1)
+    x, ids, _ = round_trip_inputs(job)
+
+    def disagree(ids):
+        plans = [
+            lambda n=n: jax_ep.plan(ids, num_experts=8, axis_name=AXIS, capacity=64, align=n)
+            for n in (1, 2)
+        ]
+        return lax.cond(lax.axis_index(AXIS) == 0, *plans)
+
+    plan = job.jit(disagree)(job.put(ids))
+    assert "with align=" in fault()
+    jax_ep.include()
+    assert np.isnan(job.get(job.jit(jax_ep.dispatch)(job.put(x), plan))).all()
+    assert "was given a plan that had failed, in dispatch of 12 tokens" in fault()
+
+
+def test_ranks_with_other_widths_and_dtypes_are_shown_both(native_backend, several_ranks):
+    job = Job(native_backend)
+    x, ids, _ = round_trip_inputs(job)
+
+    def disagree(x, ids):
+        plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
+        narrow = x[:, :4].astype(jnp.bfloat16)
+        calls = [lambda y=y: jnp.float32(jax_ep.dispatch(y, plan)[:, :4]) for y in (narrow, x)]
+        return lax.cond(lax.axis_index(AXIS) == 0, *calls)
+
+    assert np.isnan(run_unchecked(job, disagree, x, ids)).all()
+    for line in fault().split("\n"):
+        assert "with width=4, dtype=BF16" in line and "with width=8, dtype=F32" in line
+
+
+@pytest.mark.parametrize("ranks", [1, None])
+def test_calls_from_two_threads_are_right_or_are_reported(native_backend, ranks):
+    """Each thread's calls have a size of their own, so ranks that cross them can tell."""
+    job = Job(native_backend, ranks=ranks, max_tokens=3000, timeout=3)
+    cases = [round_trip_inputs(job, tokens=tokens) for tokens in (3000, 20)]
+    placed = [job.put(case) for case in cases]
+    functions = [job.jit(round_trip).lower(*inputs).compile() for inputs in placed]
+
+    def repeat(function, inputs):
+        return [job.get(function(*inputs)) for _ in range(100 if ranks else 5)]
+
+    if not ranks:
+        from_all()
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(repeat, cases))
+        results = list(pool.map(repeat, functions, placed))
     for case, runs in zip(cases, results, strict=True):
         wanted = dense_round_trip(*case)
         for y in runs:
-            job.assert_close(np.where(np.isnan(y), wanted, y), wanted)
-    if np.isnan(results).any():
-        with pytest.raises(jax_ep.Error, match="from one thread"):
-            jax_ep.check()
+            job.assert_close(np.where(np.isnan(y), wanted[job.local], y), wanted)
+    has_nan = any(np.isnan(runs).any() for runs in results)
+    assert bool(fault()) == has_nan
+    if not ranks:
+        jax_ep.include()
+        job.check_round_trip()
 
 
 def test_a_corrupted_plan_causes_no_stray_access(native_backend):
@@ -175,6 +203,36 @@ def test_a_corrupted_plan_causes_no_stray_access(native_backend):
 
     job.assert_equal(job.run(corrupted, x, ids, weights), np.zeros_like(x))
     job.check_round_trip()
+
+
+def test_a_plan_of_random_numbers_leaves_the_runtime_sound(native_backend):
+    """tests/test_sanitizers.py watches the accesses."""
+    job = Job(native_backend)
+    x, ids, weights = round_trip_inputs(job)
+    plan = job.jit(lambda ids: jax_ep.plan(ids, num_experts=8, axis_name=AXIS))(job.put(ids))
+
+    def both_ways(x, weights, plan):
+        def layer(x, weights):
+            return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
+
+        return jax.vjp(layer, x, weights)[1](x)
+
+    function = job.jit(both_ways)
+    for most in (2, 100, 2**31):
+        noise = jax.tree.map(lambda a, n=most: job.rng.integers(-n, n, a.shape, np.int32), plan)
+        noise._gaps[:, 0, 2] = most - 1  # Or it may pass for a plan that has failed.
+        job.get(function(*job.put((x, weights, noise))))
+    job.check_round_trip()
+
+
+@pytest.mark.parametrize("first", [2**31 - 3, 2**32 - 3])
+def test_counts_that_pass_two_to_the_31_and_32(native_backend, monkeypatch, first):
+    monkeypatch.setattr(circle, "_FIRST_STEP", first)
+    job = Job(native_backend, hidden=1, num_sms=2)
+    inputs = round_trip_inputs(job, tokens=64, hidden=64)
+    function = job.jit(round_trip)
+    for _ in range(3):
+        job.assert_close(job.get(function(*job.put(inputs))), dense_round_trip(*inputs))
 
 
 def test_a_compiled_function_outlives_finalize_and_the_same_init(backend):

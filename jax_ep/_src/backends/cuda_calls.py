@@ -14,6 +14,7 @@ a recomputed twin of an operand, or the slice of a loop's output that a result i
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def call(
 ) -> Sequence[Array]:
     """For use while lowering, since it has no derivatives."""
     params = {"module": module, "name": name, "attributes": tuple(attributes.items())}
-    return _call_p.bind(*operands, types=tuple(types), overlap=overlap, **params)
+    return _primitive(name).bind(*operands, types=tuple(types), overlap=overlap, **params)
 
 
 def is_start(op: ir.Operation | None) -> bool:
@@ -117,9 +118,13 @@ def _emit_pair(
     return stablehlo.OptimizationBarrierOp(list(arrived)).results
 
 
-_call_p = Primitive("jax_ep_cuda_call")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(
-    lambda *avals, types, **_: [compat.aval_like(avals[0], t.shape, t.dtype) for t in types]
-)
-mlir.register_lowering(_call_p, _lower)
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    """XLA and the profiler name an operation after its primitive, so each call has its own."""
+    primitive = Primitive(native.TARGET_PREFIX + name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(
+        lambda *avals, types, **_: [compat.aval_like(avals[0], t.shape, t.dtype) for t in types]
+    )
+    mlir.register_lowering(primitive, _lower)
+    return primitive

@@ -1,5 +1,6 @@
 """The `cuda` and `host` backends: each operation is one FFI call. xla_ffi/decode.cc reads them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct, lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jax_ep._src import compat, native
 from jax_ep._src.backends import cuda_calls
@@ -90,9 +93,27 @@ class FfiBackend:
             overlap = bool(numbers.pop("overlap", False))
             return cuda_calls.call(self._group.module, name, given, types, numbers, overlap)
         target = native.target(self._group.module, name)
-        call = jax.ffi.ffi_call(target, [*types, compat.TOKEN])
-        *results, self.token = call(*given, self.token, **numbers)
+        *results, self.token = _host_call(name).bind(
+            *given, self.token, target=target, types=tuple(types), numbers=tuple(numbers.items())
+        )
         return results
+
+
+@functools.cache
+def _host_call(name: str) -> Primitive:
+    """XLA and the profiler name an operation after its primitive, so each call has its own."""
+
+    def result_avals(*avals: Any, types: Sequence[Any], **_: Any) -> list[Any]:
+        return [*(compat.aval_like(avals[0], t.shape, t.dtype) for t in types), compat.TOKEN]
+
+    def lower(ctx: Any, *operands: Any, target: str, numbers: Any, **_: Any) -> Any:
+        return jax.ffi.ffi_lowering(target)(ctx, *operands, **dict(numbers))
+
+    primitive = Primitive(native.TARGET_PREFIX + name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(result_avals)
+    mlir.register_lowering(primitive, lower)
+    return primitive
 
 
 def _row_types(leaves: Sequence[Array], spec: MoveSpec) -> list[ShapeDtypeStruct]:

@@ -1,0 +1,137 @@
+"""Processes that die, freeze, come late or start anew. No launcher ends these jobs for them."""
+
+import json
+import os
+import pathlib
+import signal
+import socket
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import JAX_EP, ROOT, needs_gpu, run
+from tests.faults import wait_until
+
+
+class Ranks:
+    """Four processes of tests/serving.py."""
+
+    def __init__(self, folder):
+        self.logs, self.processes = [folder / f"{rank}.log" for rank in range(4)], []
+
+    def start(self, **options):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        for rank, log in enumerate(self.logs):
+            with log.open("w") as output:
+                arguments = [address, "4", str(rank), json.dumps(options)]
+                self.processes.append(
+                    subprocess.Popen(
+                        [sys.executable, "-m", "tests.serving", *arguments],
+                        cwd=ROOT,
+                        env=os.environ | {"no_grpc_proxy": "127.0.0.1"},
+                        stdout=output,
+                        stderr=subprocess.STDOUT,
+                    )
+                )
+        self.wait_for("serving", range(4))
+
+    def wait_for(self, text, ranks):
+        for rank in ranks:
+            log, process = self.logs[rank], self.processes[rank]
+            wait_until(lambda: process.poll() is not None or text in log.read_text(), 180)  # noqa: B023
+            assert text in log.read_text()
+
+    def statuses(self, ranks):
+        # JAX by itself would wait 100 s for a dead process.
+        return [self.processes[rank].wait(60) for rank in ranks]
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    ranks = Ranks(tmp_path)
+    yield ranks
+    for process, log in zip(ranks.processes, ranks.logs, strict=False):
+        process.kill()
+        process.wait()
+        print(log.read_text()[-3000:])
+
+
+def test_a_killed_rank_is_named_and_leaves_no_shared_memory_and_exit_does_not_hang(ranks):
+    before = set(os.listdir("/dev/shm"))
+    ranks.start(backend="host", victim=2, on_timeout="fail", then="exit")
+    files = pathlib.Path(f"/proc/{ranks.processes[2].pid}/fd").iterdir()
+    ours = [path for path in files if "memfd:jax-ep" in os.path.realpath(path)]
+    assert ours and {stat.S_IMODE(path.stat().st_mode) for path in ours} == {0o600}
+    ranks.processes[2].kill()
+    ranks.wait_for("waited 3 s for rank 2", [0, 1, 3])
+    assert 0 not in ranks.statuses([0, 1, 3])
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if "jax" in name]
+
+
+def test_the_others_serve_on_when_a_gateway_is_killed_in_mid_call(ranks):
+    ranks.start(backend="host/2", victim=2, on_timeout="exclude", then="finalize", recoverable=True)
+    ranks.processes[2].kill()
+    ranks.wait_for("finalized", [0, 1, 3])
+    assert ranks.statuses([0, 1, 3]) == [0, 0, 0]
+
+
+def test_a_rank_that_is_frozen_in_mid_call_harms_no_one_when_it_thaws_and_can_return(ranks):
+    ranks.start(backend="host/2", victim=1, on_timeout="fail", then="include")
+    ranks.processes[1].send_signal(signal.SIGSTOP)
+    ranks.wait_for("serving without it", [0])
+    ranks.processes[1].send_signal(signal.SIGCONT)
+    ranks.wait_for("finalized", range(4))
+    assert "have been excluded" in ranks.logs[1].read_text()
+    assert ranks.statuses(range(4)) == [0] * 4
+
+
+SCRIPT = """
+import sys, time, jax, jax_ep
+from tests.job import *
+def start(**options):
+    return jax_ep.init(make_mesh((2,), (AXIS,)), AXIS, max_tokens=16, hidden=8, top_k=2, **options)
+def step():
+    job = Job(jax_ep.info().backend, max_tokens=16, hidden=8, top_k=2)
+    job.check_round_trip()
+is_late = jax.process_index() == 1
+exec(sys.argv[1])
+"""
+PLATFORMS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
+
+
+def launch(folder, platform, action, status=0, **variables):
+    (folder / "script.py").write_text(SCRIPT)
+    command = [*JAX_EP, "launch", "--platform", platform, "-n", 2, folder / "script.py", action]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return run(*command, status=status, PYTHONPATH=path, **variables)
+
+
+def test_init_names_a_process_that_does_not_come(tmp_path):
+    output = launch(tmp_path, "cpu", "time.sleep(100) if is_late else start(timeout=1)", 1)
+    assert "init() waited 1 s for the processes [1]; every process must call it" in output
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_rank_may_come_a_minute_after_the_rest(tmp_path, platform):
+    action = "start(); time.sleep(62 * is_late); step(); print('waited', jax_ep.stats().wait_seconds.max())"
+    output = launch(tmp_path, platform, action)
+    assert max(float(line.split()[1]) for line in output.splitlines() if "waited " in line) > 45
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_new_process_loads_its_functions_from_the_persistent_cache(tmp_path, platform):
+    """The same sizes hit the cache, and a layout of other sizes misses it."""
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_DEBUG_LOG_MODULES": "jax._src.compiler",
+    }
+    hit = "cache hit for 'jit_on_rank'"
+    assert hit not in launch(tmp_path, platform, "start(); step()", **cache)
+    again = "start(); step(); jax_ep.finalize(); print('\\nANOTHER', flush=True); from_all(); start(num_sms=3); step()"
+    same, *_, other = launch(tmp_path, platform, again, **cache).split("ANOTHER")
+    assert hit in same and hit not in other
