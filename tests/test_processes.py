@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import re
 import signal
 import socket
 import stat
@@ -68,7 +69,7 @@ def test_a_killed_rank_is_named_and_leaves_no_shared_memory_and_exit_does_not_ha
     assert ours and {stat.S_IMODE(path.stat().st_mode) for path in ours} == {0o600}
     ranks.processes[2].kill()
     ranks.wait_for("waited 3 s for rank 2", [0, 1, 3])
-    assert 0 not in ranks.statuses([0, 1, 3])
+    assert ranks.statuses([0, 1, 3]) == [0, 0, 0]
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "jax" in name]
 
 
@@ -93,10 +94,12 @@ SCRIPT = """
 import sys, time, jax, jax_ep
 from tests.job import *
 def start(**options):
-    return jax_ep.init(make_mesh((2,), (AXIS,)), AXIS, max_tokens=16, hidden=8, top_k=2, **options)
+    jax_ep.init(make_mesh((2,), (AXIS,)), AXIS, max_tokens=16, hidden=8, top_k=2, **options)
 def step():
     job = Job(jax_ep.info().backend, max_tokens=16, hidden=8, top_k=2)
     job.check_round_trip()
+def say(value):
+    sys.stdout.write(f"<{value}>"); sys.stdout.flush(); from_all()
 is_late = jax.process_index() == 1
 exec(sys.argv[1])
 """
@@ -117,9 +120,9 @@ def test_init_names_a_process_that_does_not_come(tmp_path):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_rank_may_come_a_minute_after_the_rest(tmp_path, platform):
-    action = "start(); time.sleep(62 * is_late); step(); print('waited', jax_ep.stats().wait_seconds.max())"
+    action = "start(); time.sleep(62 * is_late); step(); say(jax_ep.stats().wait_seconds.max())"
     output = launch(tmp_path, platform, action)
-    assert max(float(line.split()[1]) for line in output.splitlines() if "waited " in line) > 45
+    assert max(map(float, re.findall(r"<(.*?)>", output))) > 45
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -132,6 +135,6 @@ def test_a_new_process_loads_its_functions_from_the_persistent_cache(tmp_path, p
     }
     hit = "cache hit for 'jit_on_rank'"
     assert hit not in launch(tmp_path, platform, "start(); step()", **cache)
-    again = "start(); step(); jax_ep.finalize(); print('\\nANOTHER', flush=True); from_all(); start(num_sms=3); step()"
-    same, *_, other = launch(tmp_path, platform, again, **cache).split("ANOTHER")
+    again = "start(); step(); jax_ep.finalize(); say(None); start(num_sms=3); step()"
+    same, *_, other = launch(tmp_path, platform, again, **cache).split("<None>")
     assert hit in same and hit not in other

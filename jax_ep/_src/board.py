@@ -28,7 +28,10 @@ def within(seconds: float, call: Callable[[], T], what: str) -> T:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler.
+        run()
     try:
         return outcome.result(min(seconds, threading.TIMEOUT_MAX))
     except TimeoutError:

@@ -1,6 +1,7 @@
 """All use of JAX's private API. tests/test_compat.py tests each property that we rely on."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -129,6 +130,14 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
 def coordinator() -> Any:
     """The client of `jax.distributed`'s key-value store, or None."""
     return distributed.global_state.client
+
+
+def abandon_coordinator() -> None:
+    """Makes `jax.distributed.shutdown` do nothing."""
+    for name in ("preemption_sync_manager", "client", "service"):
+        # Their destructors would wait for the other processes too.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(distributed.global_state, name)))
+        setattr(distributed.global_state, name, None)
 
 
 def bind_cpu_collectives_to_loopback() -> None:

@@ -51,10 +51,8 @@ class Connection:
 def disconnect(
     connections: Collection[Connection], endpoints: Collection[Any], timeout: float
 ) -> None:
-    """Frees the buffers, once no process has them mapped. The calls have ended."""
+    """Frees the buffers, once no process has them mapped. The monitors are closed."""
     monitors = [monitor for connection in connections for monitor in connection.monitors]
-    for monitor in monitors:
-        monitor.close()
     has_failed = any(monitor.has_failed() or monitor.excluded for monitor in monitors)
     troubles = []
     for endpoint in endpoints:

@@ -7,7 +7,6 @@ import dataclasses
 import logging
 import threading
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -20,8 +19,8 @@ from jax_ep._src import settings as settings_lib
 from jax_ep._src.connection import Connection, disconnect
 from jax_ep._src.errors import ArgumentError, StateError
 from jax_ep._src.group import AxisName, Group, MeshShape, parse_axes
-from jax_ep._src.health import faults
-from jax_ep._src.health.watcher import Watcher
+from jax_ep._src.health import endpoints, leaving
+from jax_ep._src.health.monitor import Monitor
 from jax_ep._src.settings import Settings
 
 _log = logging.getLogger("jax_ep")
@@ -29,10 +28,8 @@ _lock = threading.RLock()
 _connections: list[Connection] = []
 # The groups that JAX's caches may hold traces of, with their devices. They outlive `finalize`.
 _traced: dict[tuple[MeshShape, tuple[str, ...]], tuple[Group, tuple[int, ...]]] = {}
-# The native modules that have endpoints, which outlive `finalize` too.
-_modules: tuple[ModuleType, ...] = ()
-_stale_watcher: Watcher | None = None
-_stale_logged: set[str] = set()
+# Processes that may be dead, until an `init` meets them again.
+_suspects: set[int] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +128,8 @@ def _add(mesh: Mesh, settings: Settings) -> None:
     connection = bootstrap.connect(mesh, settings)
     group = connection.group
     if twins and group != twins[0].group:
+        for monitor in connection.monitors:
+            monitor.close()
         disconnect([connection], connection.endpoints, settings.timeout)
         raise ArgumentError(
             "mesh has the shape and axis names of an earlier one, but its devices need another "
@@ -144,10 +143,11 @@ def _add(mesh: Mesh, settings: Settings) -> None:
     _connections.append(connection)
     for each in reversed(_connections):
         _traced[each.group.mesh_shape, each.group.axes] = (each.group, each.settings.mesh_devices)
-    _watch(connection)
+    _suspects.clear()
+    endpoints.watch([monitor.circle.module for monitor in connection.monitors])
     # Handlers run last in, first out, and this one must run before jax.distributed shuts down.
     atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
+    atexit.register(_at_exit, settings.timeout)
 
 
 def _require_fit(settings: Settings, first: Connection) -> None:
@@ -225,47 +225,12 @@ def connection_for(caller: str, axis_name: Any) -> Connection:
     return found[0]
 
 
-def _endpoints() -> list[Any]:
-    """Freed ones too, since a stale CUDA graph may call them."""
-    return [e for module in _modules for e in module.Endpoint.all()]
-
-
-def _watch(connection: Connection) -> None:
-    global _modules, _stale_watcher
-    _modules = tuple(dict.fromkeys([*_modules, *(m.circle.module for m in connection.monitors)]))
-    if _modules and _stale_watcher is None:
-        _stale_watcher = Watcher(_stale_calls)
-
-
-def _stale_calls() -> list[str]:
-    """The faults of calls to freed buffers, each of which it logs once."""
-    texts = [
-        faults.closed_text(module, fault)
-        for module in _modules
-        for endpoint in module.Endpoint.all()
-        if (fault := faults.Fault.of(module, endpoint, 0)) and fault.kind == "closed"
-    ]
-    for text in set(texts) - _stale_logged:
-        _stale_logged.add(text)
-        _log.error("jax-ep: %s", text)
-    return texts
-
-
-def _wait_for_calls() -> None:
-    compat.drain_ordered_calls()
-    try:
-        for endpoint in _endpoints():
-            endpoint.wait()
-    except RuntimeError as error:
-        raise StateError(f"the device has failed: {error}") from None
-
-
 @contextlib.contextmanager
 def settled(caller: str) -> Iterator[list[Connection]]:
     """Waits for this process's calls, and keeps other threads from `init` and `finalize`."""
     with _lock:
         _require_init(caller)
-        _wait_for_calls()
+        endpoints.wait()
         yield _connections
 
 
@@ -292,9 +257,8 @@ def check() -> None:
 
     A call that fails gives NaN, as do all later ones, until `exclude`, `include` or `finalize`.
     """
-    with settled("check") as connections:
-        monitors = [monitor for connection in connections for monitor in connection.monitors]
-        if texts := [*_stale_calls(), *(text for m in monitors for text in m.complaints())]:
+    with settled("check"):
+        if texts := [*endpoints.stale_calls(), *(t for m in _monitors() for t in m.complaints())]:
             raise StateError("\n".join(texts))
 
 
@@ -317,39 +281,33 @@ def info() -> Info:
 def finalize() -> None:
     """Frees all that `init` set up. Every process calls it; `init` may follow."""
     with _lock:
-        _wait_and_log()
+        _wind_down()
         # The next mesh may have other devices, to which JAX could not move the token.
         compat.drain_ordered_calls(forget=True)
         connections = [c for c in _connections if c.group.backend != "xla"]
         _connections.clear()
         if connections:
-            disconnect(connections, _endpoints(), max(c.settings.timeout for c in connections))
-        _stale_logged.clear()
+            disconnect(connections, endpoints.every(), max(c.settings.timeout for c in connections))
 
 
-def _wait_and_log() -> None:
+def _monitors() -> list[Monitor]:
+    return [monitor for connection in _connections for monitor in connection.monitors]
+
+
+def _wind_down() -> None:
+    """Waits for the calls, and logs what has gone wrong and has not been logged."""
     try:
-        _wait_for_calls()
+        endpoints.wait()
     except StateError as error:
         _log.error("jax-ep: %s", error)
-    _stale_calls()
-
-
-def stop_waiting() -> None:
-    """Fails this process's calls and returns once none is running, so that it is safe to kill."""
-    endpoints = _endpoints()
-    for endpoint in endpoints:
-        endpoint.stop()
-    for endpoint in endpoints:
-        endpoint.wait()
-
-
-def _at_exit() -> None:
-    global _stale_watcher
-    # This rank's calls may be reading the memory of a peer that wants to exit.
-    _wait_and_log()
-    for monitor in (monitor for connection in _connections for monitor in connection.monitors):
+    endpoints.stale_calls()
+    for monitor in _monitors():
         monitor.close()
-    if _stale_watcher is not None:
-        _stale_watcher.stop()
-        _stale_watcher = None
+        _suspects.update(monitor.suspects())
+
+
+def _at_exit(timeout: float) -> None:
+    # This rank's calls may be reading the memory of a peer that wants to exit.
+    _wind_down()
+    endpoints.stop_watching()
+    leaving.leave(_suspects, timeout)

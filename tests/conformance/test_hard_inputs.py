@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_ep
-from jax_ep._src import runtime
+from jax_ep._src.health import endpoints
 from tests import oracle
 from tests.job import AXIS, Job, dense_round_trip, round_trip, round_trip_inputs
 from tests.model import TOKENS, TOP_K, Model, value_and_gradients
@@ -193,4 +193,4 @@ def test_a_replayed_program_with_an_odd_number_of_calls(backend):
 
 
 def handler_runs():
-    return sum(endpoint.uses() for endpoint in runtime._endpoints())
+    return sum(endpoint.uses() for endpoint in endpoints.every())

@@ -49,6 +49,13 @@ class Monitor:
     def has_failed(self) -> bool:
         return bool(self._faults() or self._roster.trouble)
 
+    def suspects(self) -> set[int]:
+        """The processes that may be dead."""
+        circle = self.circle
+        late = [fault.peer for fault in self._faults().values() if fault.kind == "timeout"]
+        gone = circle.processes() - circle.processes(self.excluded)
+        return gone | {circle.devices[rank].process_index for rank in late}
+
     def complaints(self) -> list[str]:
         """What `check` raises. The calls have ended."""
         with self._lock:

@@ -20,7 +20,8 @@ from typing import Any
 
 import jax
 
-from jax_ep._src import compat, runtime
+from jax_ep._src import compat
+from jax_ep._src.health import endpoints, leaving
 
 
 def _flush() -> None:
@@ -35,7 +36,7 @@ def _obey(link: socket.socket) -> None:
         while True:
             order = link.recv(64)
             with contextlib.suppress(RuntimeError):  # A device that has failed runs nothing.
-                runtime.stop_waiting()
+                endpoints.stop()
             _flush()
             if not order:
                 break
@@ -67,6 +68,7 @@ def _join(job: dict[str, Any]) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=job["coordinator"],
     )
+    leaving.is_supervised = True
     atexit.register(_leave_quietly)
     # A script written for a cluster makes this call itself, and JAX refuses a second.
     jax.distributed.initialize = lambda *args, **kwargs: None
@@ -94,11 +96,11 @@ def main(job: dict[str, Any]) -> None:
         _join(job)
         _run(job)
         return
-    except SystemExit as leaving:
-        if leaving.code in (None, 0):
+    except SystemExit as exit_:
+        if exit_.code in (None, 0):
             return
-        status = int(leaving.code) if isinstance(leaving.code, int) else 1
-        reason = f"exit status {status}" if isinstance(leaving.code, int) else str(leaving.code)
+        status = int(exit_.code) if isinstance(exit_.code, int) else 1
+        reason = f"exit status {status}" if isinstance(exit_.code, int) else str(exit_.code)
     except BaseException as error:
         traceback.print_exc()
         status, reason = 1, f"{type(error).__name__}: {error}"
