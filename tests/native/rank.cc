@@ -1,0 +1,84 @@
+#include "tests/native/rank.h"
+
+#include <unistd.h>
+
+#include <stdexcept>
+
+namespace driver {
+
+void expect(bool holds, const std::string& what) {
+  if (!holds) throw std::runtime_error("expected " + what);
+}
+
+std::vector<int> Rank::nodes(int absent) const {
+  std::vector<int> nodes;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    nodes.push_back(rank == absent ? -1 : rank / options.ranks_per_node);
+  }
+  return nodes;
+}
+
+void Rank::open(int row_bytes, bool gated) {
+  constexpr int kChannels = 2, kTokens = 600, kTopK = 40;
+  backend::describe(0);
+  const Layout layout = Layout::make(options.ranks, kChannels, kTokens, kTopK, row_bytes,
+                                     Extent::of({nodes(kNobody)}), gated);
+  endpoint_ = &Endpoint::obtain((2 * row_bytes + gated) * kMostRanks + index, 0, layout);
+  connect();
+}
+
+Membership Rank::next_epoch(int absent, double timeout_seconds) {
+  this->absent = absent;
+  is_idle = index == absent;
+  ++epochs_;
+  return {index,
+          index,
+          gather(endpoint_->prepare(epochs_ % 2, 0)),
+          nodes(absent),
+          std::vector<int>(options.ranks),
+          std::vector<uintptr_t>(options.ranks),
+          1,
+          timeout_seconds ? timeout_seconds : options.timeout_seconds,
+          uint64_t{1001} * epochs_};
+}
+
+void Rank::connect(int absent, double timeout_seconds) {
+  const Membership membership = next_epoch(absent, timeout_seconds);
+  if (!is_idle) endpoint_->connect(membership);
+  meet();
+}
+
+void Rank::close() {
+  meet();
+  endpoint_->disconnect();
+  meet();
+  endpoint_->release(true);
+}
+
+void Rank::call(const std::function<void(const Group&, backend::Stream)>& operation) {
+  if (meets_before_calls) meet();
+  if (is_idle) return;
+  endpoint_->while_connected([&](const Group& group) { operation(group, device::stream()); });
+  device::finish();
+}
+
+void Rank::meet() {
+  ++board_.arrivals;
+  for (++meetings_; board_.arrivals < meetings_ * options.ranks; usleep(100)) {
+    expect(!board_.has_failed, "the other ranks to go on");
+  }
+}
+
+std::vector<std::string> Rank::gather(const std::string& note) {
+  auto& own = board_.notes[index];
+  own.size = note.copy(own.bytes, sizeof(own.bytes));
+  meet();
+  std::vector<std::string> notes;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    notes.emplace_back(board_.notes[rank].bytes, board_.notes[rank].size);
+  }
+  meet();
+  return notes;
+}
+
+}  // namespace driver

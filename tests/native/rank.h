@@ -1,0 +1,78 @@
+// One rank of the driver's job, which does what jax_ep's Python does for a real one.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <string>
+
+#include "csrc/endpoint.h"
+#include "tests/native/device.h"
+
+namespace driver {
+
+using namespace jax_ep;
+
+constexpr int kMostRanks = 8;
+constexpr int kNobody = -1;
+
+struct Options {
+  int ranks = 3, ranks_per_node = kMostRanks;
+  bool forks = false;
+  double timeout_seconds = 5;  // Of a call.
+  int limit_seconds = 60;      // Of the whole program.
+  std::string flaw;            // Of the last rank's, for a sanitizer to find.
+};
+
+// All that the ranks share. It is mapped before they fork.
+struct Board {
+  std::atomic<int> arrivals, has_failed;
+  struct {
+    size_t size;
+    char bytes[256];
+  } notes[kMostRanks];
+};
+
+// Throws unless `holds`.
+void expect(bool holds, const std::string& what);
+
+class Rank {
+ public:
+  Rank(const Options& options, Board& board, int index)
+      : options(options), index(index), board_(board) {}
+
+  // Takes the endpoint whose buffers are made for rows of `row_bytes`, and connects it.
+  void open(int row_bytes, bool gated = false);
+  // Both are for all ranks, and begin an epoch without the rank `absent`. `next_epoch` leaves it to
+  // the caller to connect or resume.
+  void connect(int absent = kNobody, double timeout_seconds = 0);
+  Membership next_epoch(int absent, double timeout_seconds = 0);
+  void close();
+
+  // Runs an operation to its end.
+  void call(const std::function<void(const Group&, backend::Stream)>& operation);
+
+  void meet();
+  std::vector<std::string> gather(const std::string& note);
+
+  Endpoint& endpoint() const { return *endpoint_; }
+  const Layout& layout() const { return endpoint_->layout(); }
+  int last() const { return options.ranks - 1; }
+  bool has_flaw(const char* flaw) const { return index == last() && options.flaw == flaw; }
+
+  const Options& options;
+  const int index;
+  int absent = kNobody;  // The rank that is excluded.
+  bool is_idle = false;  // Its calls do nothing.
+  // Allocating and freeing may wait for the whole GPU, so no kernel may be waiting for a rank that
+  // does either. On the host, a meeting would hide races between one call and the next.
+  bool meets_before_calls = device::kIsGpu;
+
+ private:
+  std::vector<int> nodes(int absent) const;
+
+  Board& board_;
+  Endpoint* endpoint_ = nullptr;
+  int meetings_ = 0, epochs_ = 0;
+};
+
+}  // namespace driver

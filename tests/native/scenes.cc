@@ -1,0 +1,219 @@
+#include "tests/native/scenes.h"
+
+#include <unistd.h>
+
+#include <future>
+
+#include "tests/native/trip.h"
+
+namespace driver {
+namespace {
+
+constexpr Element kBf16 = Element::kBfloat16, kF16 = Element::kFloat16, kF32 = Element::kFloat32;
+
+// What the buffers are made for. With the first, a section holds 2 KiB.
+constexpr int kNarrow = 8, kRoomy = 10'000;
+
+constexpr Shape kSmall{7, 3, 10, 32, 2};
+// One is large for its experts, and the other has two pieces.
+constexpr Shape kManyExperts{5, 4, 700, 40}, kManyChoices{521, 8, 11, 4500, 4};
+
+constexpr double kShortSeconds = 0.1;
+
+void round_trip(Rank& rank, const Shape& shape, int seed) {
+  Trip trip(rank, shape, seed);
+  trip.copy({22}, kFused);
+  trip.combine(kBf16, 11, kWeighted);
+}
+
+// One call for each way to move rows.
+void every_mover(Trip& trip, Element element, int width) {
+  trip.dispatch(element, width, kWeighted);
+  trip.dispatch(element, width, kWeighted | kProbed);
+  trip.dispatch(element, width, kQuantized, 32);
+  trip.dispatch(element, width, kWeighted, 128);
+  trip.combine(element, width, kWithAddend);
+  trip.combine(element, width, kWeighted | kFloatWire);
+  trip.combine(element, width, kWeighted | kWithAddend, 64);
+}
+
+void plans(Rank& rank) {
+  rank.open(kNarrow);
+  const Shape overflowing{9, 4, 7, 10, 2}, batched{9, 4, 4, 24, 2, true};
+  const Shape large_overflowing{9, 4, 600, 20}, large_batched{9, 4, 516, 1032, 1, true};
+  const Shape one_token{1, 1, 2, 3}, no_rows{3, 2, 5, 0}, wide_choice{3, 37, 64, 150};
+  int seed = 0;
+  for (const Shape& shape : {kSmall, kManyExperts, kManyChoices, overflowing, batched,
+                             large_overflowing, large_batched, one_token, no_rows, wide_choice}) {
+    Trip apart(rank, shape, ++seed);
+    apart.plan();
+    apart.copy({6}, kKeepsTail);
+    round_trip(rank, shape, ++seed);
+  }
+  for (const Shape& shape : {kSmall, kManyExperts}) {
+    Trip(rank, shape, ++seed).dispatch(kBf16, 40, kFused | kQuantized, 32);
+    Trip(rank, shape, ++seed).dispatch(kF32, 40, kFused | kWeighted);
+  }
+}
+
+void kernels(Rank& rank) {
+  rank.open(kRoomy);
+  Trip trip(rank, kSmall, 1);
+  trip.plan();
+  trip.copy({256});
+  trip.copy({1, 48, 7, 4, 9001, 2, 16, 24});
+  trip.dispatch(kBf16, 24, kProbed);
+  for (const Element element : {kBf16, kF16, kF32}) {
+    for (const int width : {37, 256}) every_mover(trip, element, width);
+  }
+  every_mover(trip, kBf16, 2312);
+}
+
+// Rows that are wider than a section, and more steps than there are slots.
+void steps(Rank& rank) {
+  rank.open(kNarrow);
+  Trip wide(rank, {3, 2, 5, 12}, 1);
+  wide.copy({2100, 5, 2048}, kFused);
+  every_mover(wide, kF16, 2051);
+  Trip many(rank, {29, 2, 600, 70}, 2);
+  many.copy({1024}, kFused);
+  many.dispatch(kF32, 256, kWeighted | kProbed);
+  many.combine(kF32, 256, kWeighted);
+}
+
+void corruption(Rank& rank) {
+  rank.open(kNarrow);
+  for (const bool batched : {false, true}) {
+    Trip trip(rank, {9, 4, 12, 24, 1, batched}, batched);
+    trip.corrupt();
+    trip.copy({33, 512});
+    every_mover(trip, batched ? kF32 : kBf16, batched ? 64 : 37);
+  }
+  round_trip(rank, kSmall, 2);
+}
+
+void expect_fault(Rank& rank, std::initializer_list<FaultKind> kinds) {
+  const auto fault = rank.endpoint().fault();
+  expect(rank.is_idle || (fault && std::count(kinds.begin(), kinds.end(), fault->kind)),
+         "another fault");
+}
+
+void wrong_mesh(Rank& rank) {
+  rank.open(kNarrow);
+  for (const Shape& shape : {kSmall, kManyExperts}) {
+    Trip trip(rank, shape, 1);
+    trip.outcome = Outcome::kPoisoned;
+    trip.misplace();
+    trip.plan();
+    expect_fault(rank, {FaultKind::kWrongMesh});
+    rank.connect();
+    trip.combine(kBf16, 11);
+    expect_fault(rank, {FaultKind::kFailedPlan});
+    rank.connect();
+  }
+}
+
+void faults(Rank& rank) {
+  rank.open(kNarrow);
+  for (const Shape& shape : {kSmall, kManyExperts}) {
+    rank.connect(kNobody, kShortSeconds);
+    rank.is_idle = rank.index == rank.last();
+    Trip trip(rank, shape, 1);
+    trip.outcome = Outcome::kPoisoned;
+    trip.copy({22, 3}, kFused);
+    expect_fault(rank, {FaultKind::kTimeout});
+    trip.dispatch(kF32, 5, kWeighted | kProbed);
+    trip.combine(kBf16, 11);
+  }
+  rank.connect();
+  Trip trip(rank, kSmall, 2);
+  trip.plan();
+  trip.outcome = Outcome::kPoisoned;
+  trip.combine(kBf16, rank.index == rank.last() ? 900 : 11);
+  expect_fault(rank, {FaultKind::kMismatch});
+  rank.connect();
+  round_trip(rank, kSmall, 3);
+}
+
+void exclusion(Rank& rank) {
+  rank.open(kNarrow);
+  Trip earlier(rank, kSmall, 1);
+  earlier.plan();
+  rank.connect(rank.last());
+  earlier.dispatch(kBf16, 11, kWeighted | kProbed);
+  earlier.combine(kBf16, 11, kWeighted);
+  round_trip(rank, kSmall, 2);
+  round_trip(rank, kManyExperts, 3);
+  rank.connect();
+  round_trip(rank, kSmall, 4);
+}
+
+// As the hosts do it: halt every rank, agree on a gate, and resume there without `absent`.
+void recover(Rank& rank, int absent) {
+  std::optional<Standing> standing;
+  while (!(standing = rank.endpoint().halt())) usleep(100);
+  expect(standing->can_resume, "a rank that can resume");
+  uint64_t gate = 0;
+  for (const std::string& next : rank.gather(std::to_string(standing->next))) {
+    gate = std::max<uint64_t>(gate, std::stoull(next));
+  }
+  const Membership membership = rank.next_epoch(absent);
+  if (!rank.is_idle) rank.endpoint().resume(membership, gate);
+}
+
+// The ranks are halted between calls, so the next gate finds the new epoch ready.
+void gate(Rank& rank) {
+  rank.open(kNarrow, true);
+  round_trip(rank, kSmall, 1);
+  recover(rank, kNobody);
+  round_trip(rank, kManyExperts, 2);
+  recover(rank, rank.last());
+  round_trip(rank, kSmall, 3);
+}
+
+// The last rank never comes. The others' gates time out, and are resumed while they pause.
+void stall(Rank& rank) {
+  rank.open(kNarrow, true);
+  rank.connect(kNobody, kShortSeconds);
+  // The call has a thread and a Rank of its own, which knows the outcome beforehand.
+  Rank caller = rank;
+  caller.meets_before_calls = false;
+  caller.absent = rank.last();
+  caller.is_idle = rank.index == rank.last();
+  Trip trip(caller, kSmall, 1);
+  rank.meet();
+  auto call = std::async(std::launch::async, [&] { trip.plan(); });
+  try {
+    while (!caller.is_idle && !rank.endpoint().fault()) usleep(100);
+    // A new epoch keeps the deadline, and this one is too short for calls that must succeed.
+    rank.endpoint().while_connected([&](const Group& group) {
+      const uint64_t timeout_ns = rank.options.timeout_seconds * 1e9;
+      backend::copy(0, &group.control->timeout_ns, &timeout_ns, sizeof(timeout_ns));
+    });
+    rank.meet();
+    recover(rank, rank.last());
+  } catch (...) {
+    rank.endpoint().stop();
+    throw;
+  }
+  call.get();
+  rank.meet();
+  round_trip(rank, kSmall, 2);
+}
+
+}  // namespace
+
+const std::vector<Scene>& scenes() {
+  static const std::vector<Scene> all{{"plans", plans, 1},
+                                      {"kernels", kernels, 1},
+                                      {"steps", steps, 1},
+                                      {"corruption", corruption, 1},
+                                      {"wrong-mesh", wrong_mesh, 1},
+                                      {"faults", faults, 2},
+                                      {"exclusion", exclusion, 2},
+                                      {"gate", gate, 2},
+                                      {"stall", stall, 2}};
+  return all;
+}
+
+}  // namespace driver

@@ -1,0 +1,283 @@
+#include "tests/native/trip.h"
+
+#include "csrc/host/formats.h"
+#include "csrc/operations.h"
+
+namespace driver {
+namespace {
+
+template <class T>
+void expect_equal(const std::vector<T>& found, const std::vector<T>& wanted, const char* name) {
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (found[i] == wanted[i]) continue;
+    expect(false, std::to_string(float(wanted[i])) + " at " + std::to_string(i) + " of " + name +
+                      ", and found " + std::to_string(float(found[i])));
+  }
+}
+
+std::vector<float> get_floats(Element element, const std::byte* array, size_t size) {
+  std::vector<float> values(size);
+  host::Format{element}.read(get(array, size * size_of(element)).data(), values);
+  return values;
+}
+
+std::vector<float> get_quantized(const DispatchCall& call) {
+  const int64_t rows = call.routing.capacity, blocks = call.leaf[1].row_bytes / sizeof(float);
+  const auto bytes = get(call.leaf[0].rows, rows * call.width);
+  const auto scales = get_floats(Element::kFloat32, call.leaf[1].rows, rows * blocks);
+  std::vector<float> values;
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    const float scale = scales[i / call.width * blocks + i % call.width / call.fp8.block];
+    values.push_back(float(reinterpret_cast<const host::E4m3&>(bytes[i])) * scale);
+  }
+  return values;
+}
+
+}  // namespace
+
+Trip::Trip(Rank& rank, const Shape& asked, int seed)
+    : rank_(rank), model_(asked, rank.options.ranks, rank.absent, seed), shape_(model_.shape) {
+  const int ranks = rank.options.ranks, groups = model_.local_experts;
+  const auto ints = [&](int64_t size) { return arena_.make<int32_t>(size); };
+  std::vector<int32_t> ids;
+  for (const Choice& choice : model_.choices) {
+    if (choice.source == rank.index) ids.push_back(choice.expert);
+  }
+  plan_.routing = {shape_.tokens,    shape_.top_k,
+                   groups,           shape_.capacity,
+                   shape_.batched,   ints(ranks * ids.size()),
+                   ints(ids.size()), arena_.make<Gap>(groups)};
+  plan_.experts = shape_.experts;
+  plan_.align = shape_.align;
+  plan_.ids = arena_.put(ids);
+  if (rank.has_flaw("odd-address")) {
+    plan_.ids = reinterpret_cast<int32_t*>(arena_.make<char>(4 * ids.size() + 1) + 1);
+  }
+  plan_.position = arena_.put<int32_t>({rank.index});
+  plan_.group_sizes = ints(groups);
+  plan_.counts = ints(groups);
+  plan_.row_expert = ints(shape_.capacity - rank.has_flaw("short-array"));
+  for (int32_t** total :
+       {&plan_.rows_needed, &plan_.num_dropped, &plan_.num_invalid, &plan_.num_excluded}) {
+    *total = ints(1);
+  }
+  plan_.scratch = ints(plan_scratch_words(ranks, groups, shape_.tokens, shape_.top_k));
+  plan_.fingerprint = make_fingerprint({"plan", {{"tokens", shape_.tokens}}});
+  plan_.channels = small_plan_channels(rank.layout(), plan_);
+}
+
+void Trip::plan() {
+  rank_.call([&](const Group& group, auto stream) { jax_ep::plan(group, plan_, stream); });
+  check_plan();
+}
+
+void Trip::check_plan() const {
+  if (!is_compared(plan_.num_dropped, sizeof(int32_t))) return;
+  std::vector<int32_t> row_of, rank_of;
+  int dropped = 0, invalid = 0, excluded = 0;
+  const auto row_expert = get(plan_.row_expert, shape_.capacity);
+  for (const Choice& choice : model_.choices) {
+    const bool is_here = choice.rank == rank_.index;
+    row_of.push_back(is_here ? choice.row : -1);
+    dropped += is_here && choice.row < 0;
+    if (row_of.back() >= 0) {
+      expect(row_expert[choice.row] == choice.expert % model_.local_experts, "another row_expert");
+    }
+    if (choice.source != rank_.index) continue;
+    rank_of.push_back(choice.rank);
+    invalid += choice.expert == shape_.experts;
+    excluded += choice.rank >= 0 && choice.rank == rank_.absent;
+  }
+  expect_equal(get(plan_.routing.row_of, row_of.size()), row_of, "row_of");
+  expect_equal(get(plan_.routing.rank_of, rank_of.size()), rank_of, "rank_of");
+  expect_equal(get(plan_.counts, model_.local_experts), model_.counts[rank_.index], "counts");
+  expect_equal(get(plan_.num_dropped, 1), {dropped}, "num_dropped");
+  expect_equal(get(plan_.num_invalid, 1), {invalid}, "num_invalid");
+  expect_equal(get(plan_.num_excluded, 1), {excluded}, "num_excluded");
+}
+
+void Trip::copy(const std::vector<int>& widths, int flags) {
+  Arena arena;
+  DispatchCall call = begin_dispatch(Element::kByte, flags);
+  const auto byte = [&](int leaf, int rank, int token, int h) {
+    return std::byte(model_.random(kToken, rank, token, h * kMaxLeaves + leaf));
+  };
+  for (const int width : widths) {
+    Bytes x(shape_.tokens * width);
+    for (size_t i = 0; i < x.size(); ++i)
+      x[i] = byte(call.leaves, rank_.index, i / width, i % width);
+    Leaf& leaf = call.leaf[call.leaves];
+    add_leaf(call, arena, width);
+    leaf.x = rank_.has_flaw("unset-array") ? arena.make<std::byte>(x.size()) : arena.put(x);
+    leaf.at = round_up<int64_t>(call.width, kVectorBytes);
+    call.width = leaf.at + width;
+  }
+  run(call, flags);
+
+  for (int j = 0; j < call.leaves; ++j) {
+    Bytes rows(shape_.capacity * widths[j]);
+    if (!is_compared(call.leaf[j].rows, rows.size())) continue;
+    for (const Choice& choice : model_.choices) {
+      for (int h = 0; arrives(choice) && choice.rank == rank_.index && h < widths[j]; ++h) {
+        rows[choice.row * widths[j] + h] = byte(j, choice.source, choice.token, h);
+      }
+    }
+    expect_equal(get(call.leaf[j].rows, rows.size()), rows, "a leaf's rows");
+  }
+}
+
+void Trip::dispatch(Element element, int width, int flags, int fp8_block) {
+  Arena arena;
+  DispatchCall call = begin_dispatch(element, flags);
+  call.width = width;
+  call.fp8 = {fp8_block, true};
+  add_leaf(call, arena, width * (call.quantize ? 1 : size_of(element)));
+  call.leaf[0].x = arena.put(make(element, kToken, shape_.tokens, width));
+  if (call.quantize) {
+    add_leaf(call, arena, sizeof(float) * ceil_div(width, fp8_block));
+    call.leaf[1].zero = bit_cast<uint32_t>(call.fp8.scale(0));
+  }
+  if (call.weighted) call.weights = arena.put(weights());
+  if (call.probed) {
+    call.probe = arena.put(make(element, kRow, shape_.capacity, width));
+    call.dots = arena.make<float>(shape_.tokens * shape_.top_k);
+  }
+  run(call, flags);
+
+  Floats rows(shape_.capacity * width), dots(shape_.tokens * shape_.top_k);
+  for (const Choice& choice : model_.choices) {
+    const auto [source, token, k, expert, rank, row] = choice;
+    if (!arrives(choice) || (rank != rank_.index && source != rank_.index)) continue;
+    const float weight = call.weighted ? model_.weight(source, token, k) : 1;
+    for (int h = 0; h < width; ++h) {
+      const float x = model_.value(kToken, source, token, h);
+      if (rank == rank_.index) rows[row * width + h] = weight * x;
+      if (source == rank_.index)
+        dots[token * shape_.top_k + k] += x * model_.value(kRow, rank, row, h);
+    }
+  }
+  const Leaf& leaf = call.leaf[0];
+  if (call.has_rows() && is_compared(leaf.rows, shape_.capacity * leaf.row_bytes)) {
+    expect_equal(call.quantize ? get_quantized(call) : get_floats(element, leaf.rows, rows.size()),
+                 rows, "rows");
+  }
+  if (call.probed && is_compared(call.dots, sizeof(float) * dots.size())) {
+    expect_equal(get(call.dots, dots.size()), dots, "dots");
+  }
+}
+
+void Trip::combine(Element element, int width, int flags, int fp8_block) {
+  Arena arena;
+  Floats y(shape_.tokens * width);
+  CombineCall call{make_fingerprint({"combine", {{"width", width}}}), plan_.routing};
+  call.element = element;
+  call.wire = flags & kFloatWire ? Element::kFloat32 : element;
+  call.fp8 = {fp8_block, true};
+  call.width = width;
+  call.weighted = flags & kWeighted;
+  call.rows = arena.put(make(element, kRow, shape_.capacity, width));
+  if (call.weighted) call.weights = arena.put(weights());
+  if (flags & kWithAddend) call.addend = arena.put(make(element, kAddend, shape_.tokens, width));
+  call.y = arena.make<std::byte>(y.size() * size_of(element));
+  call.tiling = tiling_of(rank_.layout(), call);
+  rank_.call([&](const Group& group, auto stream) { jax_ep::combine(group, call, stream); });
+
+  if (!is_compared(call.y, y.size() * size_of(element))) return;
+  if (call.addend) y = get_floats(element, call.addend, y.size());
+  for (const Choice& choice : model_.choices) {
+    const auto [source, token, k, expert, rank, row] = choice;
+    if (!arrives(choice) || source != rank_.index) continue;
+    const float weight = call.weighted ? model_.weight(source, token, k) : 1;
+    for (int h = 0; h < width; ++h)
+      y[token * width + h] += weight * model_.value(kRow, rank, row, h);
+  }
+  expect_equal(get_floats(element, call.y, y.size()), y, "y");
+}
+
+void Trip::corrupt() {
+  const auto fill = [&](void* array, int size, int bound) {
+    std::vector<int32_t> values(size);
+    for (int i = 0; i < size; ++i) {
+      const int noise = model_.random(kNoise, rank_.index, i, size),
+                near = noise / 32 % (bound + 5);
+      const int32_t far[] = {INT32_MIN, INT32_MAX, noise, -noise};
+      // Were two ranks to have a row for one choice, both would add to its dot, and TSan object.
+      const bool is_others =
+          array == plan_.routing.row_of && i % rank_.options.ranks != rank_.index;
+      values[i] = is_others || noise % 8 == 0 ? far[noise / 8 % 4] : near - 2;
+    }
+    // That would be a failed plan, which moves nothing.
+    if (array == plan_.routing.gaps && values[2] == kFailedEnd) values[2] = 0;
+    device::copy(array, values.data(), size * sizeof(int32_t));
+  };
+  fill(plan_.routing.row_of, model_.choices.size(), shape_.capacity);
+  fill(plan_.routing.rank_of, shape_.tokens * shape_.top_k, rank_.options.ranks);
+  fill(plan_.routing.gaps, 3 * model_.local_experts, shape_.capacity);
+  outcome = Outcome::kAny;
+}
+
+void Trip::misplace() { plan_.position = arena_.put<int32_t>({rank_.index + 1}); }
+
+DispatchCall Trip::begin_dispatch(Element element, int flags) const {
+  DispatchCall call{0, plan_.routing};
+  call.element = element;
+  call.weighted = flags & kWeighted;
+  call.probed = flags & kProbed;
+  call.quantize = flags & kQuantized;
+  call.zero_tail = !(flags & kKeepsTail);
+  return call;
+}
+
+void Trip::add_leaf(DispatchCall& call, Arena& arena, int64_t row_bytes) const {
+  Leaf& leaf = call.leaf[call.leaves++];
+  leaf.row_bytes = row_bytes;
+  leaf.poison = kPoison;
+  if (!call.has_rows()) return;
+  const int64_t bytes = shape_.capacity * row_bytes;
+  leaf.rows = call.zero_tail ? arena.make<std::byte>(bytes) : arena.put(Bytes(bytes));
+}
+
+void Trip::run(DispatchCall& call, int flags) {
+  call.fingerprint = make_fingerprint({"dispatch", {{"width", call.width}}});
+  call.tiling = tiling_of(rank_.layout(), call);
+  rank_.call([&](const Group& group, auto stream) {
+    flags& kFused ? plan_and_dispatch(group, plan_, call, stream)
+                  : jax_ep::dispatch(group, call, stream);
+  });
+  if (flags & kFused) check_plan();
+}
+
+Trip::Bytes Trip::make(Element element, Salt salt, int rows, int width) const {
+  Floats values(rows * width);
+  for (int i = 0; i < rows * width; ++i)
+    values[i] = model_.value(salt, rank_.index, i / width, i % width);
+  Bytes bytes(values.size() * size_of(element));
+  host::Format{element}.write(bytes.data(), values);
+  return bytes;
+}
+
+Trip::Floats Trip::weights() const {
+  Floats weights;
+  for (int i = 0; i < shape_.tokens * shape_.top_k; ++i) {
+    weights.push_back(model_.weight(rank_.index, i / shape_.top_k, i % shape_.top_k));
+  }
+  return weights;
+}
+
+bool Trip::arrives(const Choice& choice) const {
+  return choice.row >= 0 && choice.source != rank_.absent && choice.rank != rank_.absent;
+}
+
+bool Trip::is_compared(const void* data, int64_t bytes) const {
+  if (rank_.is_idle) return false;
+  if (outcome == Outcome::kPoisoned) {
+    expect_equal(get(static_cast<const uint8_t*>(data), bytes), std::vector<uint8_t>(bytes, 0xff),
+                 "a failed call's result");
+  } else if (const auto fault = rank_.endpoint().fault()) {
+    expect(false, "no fault, and found FaultKind " + std::to_string(int(fault->kind)) +
+                      " with peer " + std::to_string(fault->peer));
+  }
+  return outcome == Outcome::kRight;
+}
+
+}  // namespace driver

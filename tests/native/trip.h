@@ -1,0 +1,62 @@
+// One plan, and the calls that use it. Each call's results are checked against the model.
+//
+// The calls are filled in as xla_ffi/decode.cc does it, which cannot be built without XLA.
+#pragma once
+
+#include "tests/native/model.h"
+#include "tests/native/rank.h"
+
+namespace driver {
+
+// What the results must be.
+enum class Outcome { kRight, kPoisoned, kAny };
+
+enum Flags : int {
+  kWeighted = 1,
+  kProbed = 2,
+  kQuantized = 4,
+  kKeepsTail = 8,
+  kFused = 16,  // The dispatch makes the plan.
+  kFloatWire = 32,
+  kWithAddend = 64,
+};
+
+class Trip {
+ public:
+  Trip(Rank& rank, const Shape& shape, int seed);
+
+  void plan();
+  // Leaves of so many bytes a token.
+  void copy(const std::vector<int>& widths, int flags = 0);
+  void dispatch(Element element, int width, int flags, int fp8_block = 0);
+  void combine(Element element, int width, int flags = 0, int fp8_block = 0);
+
+  // Fills the plan with random numbers, both near its bounds and far from them.
+  void corrupt();
+  // As if the program had this rank elsewhere in its mesh.
+  void misplace();
+
+  Outcome outcome = Outcome::kRight;
+
+ private:
+  using Bytes = std::vector<std::byte>;
+  using Floats = std::vector<float>;
+
+  DispatchCall begin_dispatch(Element element, int flags) const;
+  void add_leaf(DispatchCall& call, Arena& arena, int64_t row_bytes) const;
+  void run(DispatchCall& call, int flags);
+  Bytes make(Element element, Salt salt, int rows, int width) const;
+  Floats weights() const;
+  bool arrives(const Choice& choice) const;
+  void check_plan() const;
+  // True if `bytes` of results at `data` are to be compared. It checks for poison itself.
+  bool is_compared(const void* data, int64_t bytes) const;
+
+  Rank& rank_;
+  const Model model_;
+  const Shape& shape_;
+  Arena arena_;
+  PlanCall plan_{};
+};
+
+}  // namespace driver
