@@ -1,6 +1,7 @@
 """The `jax-ep` command."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from jax_ep._src.bench import command, selftest
 from jax_ep._src.bench import options as bench_options
 from jax_ep._src.errors import ArgumentError, Error
 from jax_ep._src.launch import launcher
+from jax_ep._src.soak import run as soak
 
 # Where schedulers give the number of processes. The last is for a job that is started by hand.
 _JOB_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "JAX_NUM_PROCESSES")
@@ -80,6 +82,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_job_options(check)
     bench_options.add_workload(check)
+
+    long_run = commands.add_parser(
+        "soak",
+        allow_abbrev=False,
+        help="check every bit of many round trips, and that memory stays flat",
+        description="Makes round trips of changing size, routing and data, with random delays on "
+        "single ranks. It starts ranks or joins a job as selftest does.",
+    )
+    _add_job_options(long_run)
+    add = long_run.add_argument
+    add("--trips", type=int, default=100_000, help="how many (default: 100000)")
+    add("--seed", type=int, default=0, help="decides sizes, routing, data and delays (default: 0)")
+    add("--ranks-per-node", type=bench_options.positive, help="as for jax_ep.init")
     return parser
 
 
@@ -113,13 +128,23 @@ def _selftest(args: argparse.Namespace) -> int:
     return launcher.launch(program, args.ranks, args.platform)
 
 
+def _soak(args: argparse.Namespace) -> int:
+    options = soak.Options(args.trips, args.seed, args.ranks_per_node)
+    options.require_valid()
+    if args.ranks is None and _join_cluster(args.platform):
+        soak.main(options)
+        return 0
+    program = launcher.Program(soak.__name__, True, [json.dumps(options)])
+    return launcher.launch(program, args.ranks, args.platform)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         if args.command == "plot":
             command.plot(args.files, args.plots)
             return 0
-        commands = {"launch": _launch, "bench": command.bench, "selftest": _selftest}
+        commands = {"launch": _launch, "bench": command.bench, "selftest": _selftest, "soak": _soak}
         return commands[args.command](args)
     except Error as error:
         print(f"jax-ep: {error}", file=sys.stderr)
