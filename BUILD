@@ -1,5 +1,5 @@
 # Bazel's way into the build. CMakeLists.txt alone says how to compile, and globs find the sources,
-# so a new file needs no line here. docs/development.md lists the targets.
+# so a new file needs no line here. docs/contributing.md lists the targets.
 load("//:scripts/rules.bzl", "native_libraries", "pytest_test", "wheel")
 
 package(default_visibility = ["//visibility:public"])
