@@ -22,7 +22,7 @@ package = pathlib.Path(jax_ep.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
 for name in sys.argv[1:]:
-    module = nvshmem._load()[1] if name == "nvshmem" else native.load(name)
+    module = nvshmem.load()[1] if name == "nvshmem" else native.load(name)
     folder, name = pathlib.Path(module.__file__).parent, f"_jax_ep_{name}"
     assert (folder / f"{name}.pyi").exists() or (folder / f"{name}-stubs").exists(), name
     print(module.__file__, "has", len(module.handlers()), "handlers, on JAX", jax.__version__)

@@ -54,7 +54,7 @@ module.describe(0)"""
 
 @needs_nvshmem
 def test_the_nvshmem_module_imports_with_no_gpu():
-    assert "11 handlers" in run_without_gpu("print(len(nvshmem._load()[1].handlers()), 'handlers')")
+    assert "11 handlers" in run_without_gpu("print(len(nvshmem.load()[1].handlers()), 'handlers')")
 
 
 @needs_nvshmem
@@ -63,7 +63,7 @@ def test_a_missing_nvshmem_library_is_named():
 from cuda import pathfinder
 def fail(name): raise pathfinder.DynamicLibNotFoundError(name)
 pathfinder.load_nvidia_dynamic_lib = fail
-nvshmem._load()"""
+nvshmem.load()"""
     assert "StateError: NVSHMEM's library was not found" in run_without_gpu(code, status=1)
 
 

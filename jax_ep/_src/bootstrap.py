@@ -145,11 +145,8 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     name = "nvshmem" if session else site.backend
     module = native.load(name)
     queues = _queue_pairs(settings, session) if np.any(nodes) else None
-    channels = topology.count_channels(site.backend, settings, site.places, queues)
+    channels, layout = topology.lay_out(name, settings, site.places, nodes, queues)
     recovers = settings.on_timeout == "exclude"
-    layout = module.Layout(
-        nodes, channels, settings.max_tokens, settings.top_k, settings.row_bytes, recovers
-    )
     sizes = (settings.group(name), settings.row_bytes, channels, nodes, layout.total_bytes)
     digest = hashlib.sha256(repr((module.CALL_FORMAT, recovers, *sizes)).encode()).digest()
     key = int.from_bytes(digest[:7], "little")

@@ -108,14 +108,17 @@ def fill_environment(queue_pairs: int | None) -> None:
         os.environ.setdefault(name, value)
 
 
-def _load() -> tuple[Any, ModuleType]:
-    """nvshmem4py's bindings, and our kernels. Its `core` package would import PyTorch."""
+def load(gpus: int | None = None) -> tuple[Any, ModuleType]:
+    """nvshmem4py's bindings, and our kernels. Its `core` package would import PyTorch.
+
+    `gpus` is how many a process of the job has, if not as many as this one.
+    """
     flags = os.environ.get("XLA_FLAGS", "").split()
     if {"--xla_gpu_experimental_enable_nvshmem" + end for end in ("", "=true", "=1")} & set(flags):
         raise StateError(
             "XLA_FLAGS gives NVSHMEM to XLA; remove xla_gpu_experimental_enable_nvshmem"
         )
-    if (count := jax.local_device_count()) != 1:
+    if (count := gpus or jax.local_device_count()) != 1:
         raise StateError(f"NVSHMEM needs one process for each GPU, and this one has {count} GPUs")
     try:
         from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
@@ -138,7 +141,7 @@ def _start(queue_pairs: int | None, timeout: float) -> Session:
     device = jax.local_devices()[0].local_hardware_id
 
     def check_ready() -> None:
-        _load()[1].describe(device)
+        load()[1].describe(device)
 
     def make_id() -> str:
         unique = bindings.uniqueid()
@@ -156,7 +159,7 @@ def _start(queue_pairs: int | None, timeout: float) -> Session:
         module.attach(device, me, processes)
 
     rendezvous.on_every_process(check_ready, timeout)
-    bindings, module = _load()
+    bindings, module = load()
     fill_environment(queue_pairs)
     started = Session(module, device, queue_pairs_in_force(queue_pairs))
     started.require_room(1, 1, timeout)

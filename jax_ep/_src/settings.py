@@ -83,7 +83,13 @@ def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
     )
     if not any(jax.dtypes.issubdtype(settings.dtype, kind) for kind in (jax.numpy.number, bool)):
         raise ArgumentTypeError(f"dtype is {settings.dtype}; pass the dtype of the tokens")
-    ranks = settings.group("xla").ranks
+    require_indexable(settings)
+    return settings
+
+
+def require_indexable(settings: Settings) -> None:
+    """The limits that depend on the number of ranks."""
+    limits, ranks = native.limits(), settings.group("xla").ranks
     if ranks > limits.MAX_RANKS:
         raise ArgumentError(
             f"axis_name spans {ranks} ranks but the limit is {limits.MAX_RANKS}; use a smaller axis"
@@ -93,4 +99,3 @@ def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
             f"ranks x max_tokens x top_k is {choices} but the limit is {checks.MAX_INDEX}; "
             "lower max_tokens"
         )
-    return settings

@@ -112,5 +112,15 @@ def count_channels(
     return max(1, min(most, native.limits().MAX_CHANNELS))
 
 
+def lay_out(
+    module: str, settings: Settings, places: list[Place], nodes: list[list[int]], queues: int | None
+) -> tuple[int, Any]:
+    """The channels, and the layout of one buffer in that native module."""
+    channels = count_channels("host" if module == "host" else "cuda", settings, places, queues)
+    sizes = (settings.max_tokens, settings.top_k, settings.row_bytes)
+    is_gated = settings.on_timeout == "exclude"
+    return channels, native.load(module).Layout(nodes, channels, *sizes, is_gated)
+
+
 def is_local(device: Any) -> bool:
     return bool(device.process_index == jax.process_index())
