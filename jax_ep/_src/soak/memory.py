@@ -1,5 +1,6 @@
 """What a rank holds, and by how much that may grow once the soak is warm."""
 
+import ctypes
 import os
 import pathlib
 from typing import Any
@@ -19,6 +20,9 @@ ALLOWED_GROWTH = {
 
 
 def measure(device: Any) -> dict[str, int]:
+    # Freed memory that glibc keeps, as after compiling, would hide a leak or pass for one.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     # Shared pages become resident only when a call first touches them, and are not counted.
     _, resident, shared, *_ = map(int, pathlib.Path("/proc/self/statm").read_text().split())
     found = {"resident bytes": (resident - shared) * os.sysconf("SC_PAGE_SIZE")}
