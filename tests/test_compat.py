@@ -3,6 +3,7 @@ and ahead-of-time compilation, and test_windows.py what the `cuda` lowering reli
 
 import jax
 import pytest
+from jax.experimental import serialize_executable
 
 import jax_ep
 from tests.job import AXIS, Job, dense_round_trip, round_trip, round_trip_inputs
@@ -69,3 +70,28 @@ def test_a_refused_call_does_not_poison_the_calls_after_the_next_init():
         job.get(function(*job.put(inputs)))
     Job("host")
     job.assert_close(job.get(function(*job.put(inputs))), dense_round_trip(*inputs))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_serialized_function_is_right_when_loaded_or_is_refused(ranks):
+    job = Job("host", ranks)
+    inputs = round_trip_inputs(job)
+    placed = job.put(inputs)
+    compiled = job.jit(round_trip).lower(*placed).compile()
+    # The guard leaves other programs alone.
+    assert job.jit(lambda x: -x).lower(placed[0]).compile().runtime_executable().serialize()
+    if ranks > 1 and jax.__version_info__ < (0, 11):
+        for serialize in (
+            serialize_executable.serialize,
+            lambda c: c.runtime_executable().serialize(),
+        ):
+            with pytest.raises(jax_ep.Error, match="cannot serialize"):
+                serialize(compiled)
+        return
+    saved, devices = serialize_executable.serialize(compiled), list(job.mesh.devices.flat)
+    loaded = serialize_executable.deserialize_and_load(*saved, execution_devices=devices)
+    job.assert_close(job.get(loaded(*placed)), dense_round_trip(*inputs))
+    jax_ep.finalize()
+    Job("host", ranks, max_tokens=128)
+    with pytest.raises(Exception, match="finalize"):
+        job.get(loaded(*placed))

@@ -10,6 +10,7 @@ import stat
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from tests.commands import JAX_EP, ROOT, needs_gpu, run
@@ -127,14 +128,19 @@ def test_a_rank_may_come_a_minute_after_the_rest(tmp_path, platform):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_new_process_loads_its_functions_from_the_persistent_cache(tmp_path, platform):
-    """The same sizes hit the cache, and a layout of other sizes misses it."""
+    """The same sizes hit the cache, and a layout of other sizes misses it.
+
+    JAX 0.10 cannot store the `host` backend's functions, so there they warn and are compiled again.
+    """
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_DEBUG_LOG_MODULES": "jax._src.compiler",
+        "JAX_LOG_COMPILES": "1",
     }
-    hit = "cache hit for 'jit_on_rank'"
-    assert hit not in launch(tmp_path, platform, "start(); step()", **cache)
+    hit, refusal = "cache hit for 'jit_on_rank'", "use JAX 0.11 or later to cache"
+    first = launch(tmp_path, platform, "start(); step()", **cache)
     again = "start(); step(); jax_ep.finalize(); say(None); start(num_sms=3); step()"
     same, *_, other = launch(tmp_path, platform, again, **cache).split("<None>")
-    assert hit in same and hit not in other
+    is_refused = platform == "cpu" and jax.__version_info__ < (0, 11)
+    assert hit not in first and hit not in other
+    assert (refusal in first, hit in same) == (is_refused, not is_refused)

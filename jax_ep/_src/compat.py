@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jaxlib.version
 from jax._src import config, core, dispatch, distributed, effects, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.typing import DTypeLike
+
+from jax_ep._src.errors import StateError
 
 TOKEN = core.abstract_token
 
@@ -43,7 +46,42 @@ effects.lowerable_effects.add_type(_Unordered)
 
 def ordering_effects(devices: int) -> frozenset[Any]:
     """The effects that keep calls in program order on a mesh of `devices` devices."""
+    if jaxlib.version.__version_info__ < (0, 11):
+        _guard_serialization()
     return frozenset({_Order(devices), _Unordered()})
+
+
+@functools.cache
+def _guard_serialization() -> None:
+    """jaxlib 0.10 crashes when it serializes a program that takes a token on several devices.
+
+    It finds no layouts for such a program's parameters, and follows a null pointer in their place.
+    This raises first. JAX's persistent cache turns that into a warning, and goes on.
+    """
+
+    def guarded(serialize: Callable[..., bytes]) -> Callable[..., bytes]:
+        def checked(*arguments: Any) -> bytes:
+            executable = arguments[-1]
+            if isinstance(executable, _jax.LoadedExecutable) and _would_crash(executable):
+                raise StateError(
+                    f"jaxlib {jaxlib.version.__version__} cannot serialize a function that has an "
+                    "ordered effect on several devices, as jax-ep's host backend does; use JAX "
+                    "0.11 or later to cache or save it"
+                )
+            return serialize(*arguments)
+
+        return checked
+
+    for kind, name in ((_jax.LoadedExecutable, "serialize"), (_jax.Client, "serialize_executable")):
+        setattr(kind, name, guarded(getattr(kind, name)))
+
+
+def _would_crash(executable: Any) -> bool:
+    try:
+        executable.get_parameter_layouts()
+    except jax.errors.JaxRuntimeError as error:
+        return "UNIMPLEMENTED" in str(error) and bool(executable.get_parameter_shardings())
+    return False
 
 
 def drain_ordered_calls(forget: bool = False) -> None:
