@@ -41,7 +41,7 @@ void unmap(int device, std::byte* data, int64_t bytes);
 void allow_access(int device, int other);
 
 // Zeroed memory of the host, which kernels can write. It is never freed.
-Fault* allocate_record(int device);
+Desk* allocate_desk(int device);
 
 // Between any two of the process's memories. It is complete on return, and does not wait for calls.
 // One word is copied atomically, so a call may be using it.

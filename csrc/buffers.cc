@@ -27,6 +27,7 @@ uint64_t this_process() {
 }  // namespace
 
 std::string Buffers::prepare(int index, uintptr_t symmetric) {
+  if (unused_.count(index)) return unused_[index];
   is_symmetric_ = symmetric != 0;
   if (is_symmetric_) own_[index] = {reinterpret_cast<std::byte*>(symmetric), bytes_};
   if (own_.count(index)) {
@@ -34,10 +35,14 @@ std::string Buffers::prepare(int index, uintptr_t symmetric) {
   } else {
     own_.emplace(index, backend::allocate(device_, bytes_));
   }
-  newest_ = index;
-  const Address address{this_process(), random_word(), device_, newest()};
-  backend::copy(device_, newest().data, &address.probe, sizeof(address.probe));
-  return {reinterpret_cast<const char*>(&address), sizeof(address)};
+  const Address address{this_process(), random_word(), device_, own_[index]};
+  backend::copy(device_, own_[index].data, &address.probe, sizeof(address.probe));
+  return unused_[index].assign(reinterpret_cast<const char*>(&address), sizeof(address));
+}
+
+const backend::Allocation& Buffers::use(int index) {
+  unused_.erase(index);
+  return own_.at(index);
 }
 
 std::byte* Buffers::reach(const std::string& bytes, uintptr_t symmetric) {
@@ -47,29 +52,32 @@ std::byte* Buffers::reach(const std::string& bytes, uintptr_t symmetric) {
   if (address.buffer.bytes != bytes_) throw std::runtime_error("it has another size");
 
   std::byte* data = address.buffer.data;
+  const Name name{address.process, data};
+  if (probed_.count(name)) return probed_[name];
   if (is_symmetric_) {
     data = reinterpret_cast<std::byte*>(symmetric);
     if (!data) throw std::runtime_error("NVSHMEM has not mapped it");
   } else if (address.process == this_process()) {
     backend::allow_access(device_, static_cast<int>(address.device));
   } else {
-    const std::pair key{address.process, data};
-    if (!mapped_.count(key)) mapped_.emplace(key, backend::map(device_, address.buffer));
-    data = mapped_[key];
+    if (!mapped_.count(name)) mapped_.emplace(name, backend::map(device_, address.buffer));
+    data = mapped_[name];
   }
   uint64_t probe = 0;
   backend::copy(device_, &probe, data, sizeof(probe));
   if (probe != address.probe) throw std::runtime_error("the mapping shows other memory");
-  return data;
+  return probed_[name] = data;
 }
 
 void Buffers::unmap_peers() {
+  probed_.clear();
   while (!mapped_.empty()) {
     backend::unmap(device_, mapped_.extract(mapped_.begin()).mapped(), bytes_);
   }
 }
 
 void Buffers::release(bool free) {
+  unused_.clear();
   while (!own_.empty()) {
     const backend::Allocation buffer = own_.extract(own_.begin()).mapped();
     if (free && !is_symmetric_) backend::release(device_, buffer);

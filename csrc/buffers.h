@@ -17,11 +17,12 @@ class Buffers {
   // Makes buffer `index` ready for an epoch, and returns the address that peers give to `reach`.
   // `symmetric`, if not 0, is memory of NVSHMEM's heap to use, which stays the caller's to free.
   std::string prepare(int index, uintptr_t symmetric);
-  // The one that was prepared last.
-  const backend::Allocation& newest() const { return own_.at(newest_); }
+  // From now on calls may write to it. Until then, preparing it again does not touch the device.
+  const backend::Allocation& use(int index);
   int64_t bytes_held() const { return own_.size() * bytes_; }
 
-  // Maps and probes a peer's buffer. `symmetric` is where NVSHMEM has mapped it, if it is its.
+  // Maps and probes a peer's buffer, once. `symmetric` is where NVSHMEM has mapped it, if it is
+  // its.
   std::byte* reach(const std::string& address, uintptr_t symmetric);
 
   void unmap_peers();
@@ -32,10 +33,11 @@ class Buffers {
   const int device_;
   const int64_t bytes_;
   std::map<int, backend::Allocation> own_;
-  int newest_ = 0;
+  std::map<int, std::string> unused_;  // Their addresses.
   bool is_symmetric_ = false;
-  // By the owner's process and its address there.
-  std::map<std::pair<uint64_t, std::byte*>, std::byte*> mapped_;
+  // The owner's process, and the buffer's address there.
+  using Name = std::pair<uint64_t, std::byte*>;
+  std::map<Name, std::byte*> mapped_, probed_;
 };
 
 }  // namespace jax_ep

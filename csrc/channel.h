@@ -94,11 +94,19 @@ class Channel {
     for (uint32_t polls = 0; ok && !arrived(); ++polls) {
       Team::pause(polls);
       if (polls % kPollsPerCheck != kPollsPerCheck - 1) continue;
-      if (since(start) > control().timeout_ns) fail(FaultKind::kTimeout, peer);
+      const uint64_t waited = since(start);
+      if (waited > control().timeout_ns) fail(FaultKind::kTimeout, peer);
+      if (waited > kHeedNs) heed();
       ok = !has_failed();
     }
     if (index_ == 0) Team::add(&control().tally.waited_ns[peer], since(start));
     return ok;
+  }
+
+  // For one thread. Fails the call if the host has halted this epoch.
+  JAX_EP_WORKER void heed() const {
+    if (Team::load_acquire(&control().desk->halted) < control().epoch.number) return;
+    Team::swap_if(&control().fault, 0, static_cast<uint32_t>(FaultKind::kHalted));
   }
 
   // A GPU's clock can be set back.
@@ -115,13 +123,14 @@ class Channel {
   // Records the fault, unless there is one already.
   JAX_EP_WORKER void fail(FaultKind kind, int peer = -1, uint64_t theirs = 0) const {
     if (Team::swap_if(&control().fault, 0, static_cast<uint32_t>(kind)) != 0) return;
-    Fault& record = *control().record;
+    Fault& record = control().desk->fault;
     record.kind = kind;
     record.peer = peer;
     record.call = fingerprint_;
     record.theirs = theirs;
-    // Pairs with the acquire in `Endpoint::fault`.
-    Team::store_release(&record.epoch, control().epoch.number);
+    // Pairs with the acquire in `Endpoint::fault`. A gate's new epoch cures only a timeout.
+    Team::store_release(&record.epoch,
+                        kind == FaultKind::kTimeout ? control().epoch.number : kEveryEpoch);
   }
 
   JAX_EP_WORKER bool has_failed() const { return Team::load_relaxed(&control().fault) != 0; }
@@ -173,6 +182,8 @@ class Channel {
   }
 
   static constexpr uint32_t kPollsPerCheck = 64;
+  // Reading the host's memory takes microseconds, so short waits don't.
+  static constexpr uint64_t kHeedNs = 5'000'000;
 
   const Group& group_;
   const int index_;

@@ -5,7 +5,7 @@
 
 namespace jax_ep {
 
-// Once a rank has one, its calls fail without waiting. jax_ep/_src/faults.py puts them into words.
+// Once a rank has one, its calls fail without waiting. health/faults.py puts them into words.
 enum class FaultKind : uint32_t {
   kNone,
   kTimeout,     // `peer` did not arrive.
@@ -15,16 +15,19 @@ enum class FaultKind : uint32_t {
   kClosed,      // A call ran after the buffers were freed.
   kStrayPut,    // The source of a put to `peer` lay outside the buffer.
   kFailedPlan,  // The call was given a plan that had failed.
+  kAbandoned,   // A gate paused, and no new epoch came.
   // The rest leave no record.
   kStopped,  // The host has taken the rank out, or the job is ending.
   kHalted,   // The host is about to start a new epoch.
   kSkipped,  // The gate fails this one call.
 };
 
-// The first thing that went wrong. It lies in the host's memory, where a thread can watch it
-// without troubling the device.
+// In place of an epoch's number: every one, until the next `Endpoint::connect`.
+constexpr uint64_t kEveryEpoch = ~uint64_t{0};
+
+// The first thing that went wrong.
 struct Fault {
-  uint64_t epoch;  // Written last.
+  uint64_t epoch;  // In which it stands. Written last.
   FaultKind kind;
   int32_t peer;
   uint64_t call;  // A fingerprint.
@@ -54,7 +57,21 @@ struct Gates {
   uint64_t entered;  // With no fault.
   uint64_t paused;
   uint64_t left;
-  uint64_t resume_at;  // If not 0, `next` is ready, and begins at that gate.
+  uint64_t abandoned;  // The call's fingerprint, once a pause has run out.
+};
+
+// What the host and the kernels tell each other. It lies in the host's memory, so the host's side
+// needs no CUDA call, which might queue behind the very kernel that waits for it. Each word has one
+// writer, since a PCIe link may have no atomics.
+struct Desk {
+  // From the kernels.
+  Fault fault;
+  Gates gates;
+  // From the host.
+  uint64_t halted;   // The epochs up to this one are over.
+  uint64_t offered;  // The number of `next`, which begins at the gate `resume_at`.
+  uint64_t resume_at;
+  Epoch next;
 };
 
 // What `jax_ep.stats` reports.
@@ -73,15 +90,13 @@ struct Control {
   uint32_t planning;  // A plan takes several launches, and no other call may come between them.
   int32_t position;   // Of the device in the flattened mesh.
   uint64_t timeout_ns;
-  Fault* record;
+  Desk* desk;
   Progress progress[kMaxChannels];
   Epoch epoch;
-  Gates gates;
-  Epoch next;
   Tally tally;
 
   // For one thread, while no call runs. It leaves the fault to be cleared.
-  JAX_EP_ANYWHERE void begin_next_epoch() {
+  JAX_EP_ANYWHERE void begin(const Epoch& next) {
     epoch = next;
     planning = 0;
     JAX_EP_ROLLED

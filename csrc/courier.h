@@ -134,9 +134,9 @@ class Courier {
     if (Team::all(ok)) return true;
     // Another channel may have found it first, and still be writing the record. The neighbours
     // then hear of it from that one.
-    Fault& fault = *channel_.control().record;
+    Fault& fault = channel_.control().desk->fault;
     // Pairs with the release in `Channel::fail`.
-    const bool is_written = Team::load_acquire(&fault.epoch) == channel_.control().epoch.number;
+    const bool is_written = Team::load_acquire(&fault.epoch) == kEveryEpoch;
     if (Team::all(is_written && fault.kind == FaultKind::kMismatch)) {
       channel_.signal(0, [&](Signal& signal) {
         signal.dissent[channel_.parity()] = fault.theirs;

@@ -17,6 +17,9 @@ Registry& registry() {
   return *instance;
 }
 
+uint64_t load(const uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_SEQ_CST); }
+void store(uint64_t& word, uint64_t value) { __atomic_store_n(&word, value, __ATOMIC_SEQ_CST); }
+
 }  // namespace
 
 Endpoint& Endpoint::obtain(int64_t key, int device, const Layout& layout) {
@@ -44,21 +47,9 @@ std::vector<Endpoint*> Endpoint::all() {
 Endpoint::Endpoint(int device, const Layout& layout)
     : device_(device),
       group_{layout, reinterpret_cast<Control*>(backend::allocate(device, sizeof(Control)).data)},
-      record_(backend::allocate_record(device)),
+      desk_(*backend::allocate_desk(device)),
       buffers_(device, layout.total_bytes) {
   close();
-}
-
-template <class T>
-T Endpoint::peek(const T& word) const {
-  T value;
-  backend::copy(device_, &value, &word, sizeof(T));
-  return value;
-}
-
-template <class T>
-void Endpoint::poke(T& word, T value) const {
-  backend::copy(device_, &word, &value, sizeof(T));
 }
 
 std::string Endpoint::prepare(int index, uintptr_t symmetric) {
@@ -68,17 +59,28 @@ std::string Endpoint::prepare(int index, uintptr_t symmetric) {
   return buffers_.prepare(index, symmetric);
 }
 
+// The caller holds `memory_`.
+std::byte* Endpoint::reach(const Membership& membership, int peer) {
+  try {
+    return buffers_.reach(membership.addresses.at(peer), membership.symmetric.at(peer));
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error("rank " + std::to_string(membership.rank) +
+                             " cannot map the buffer of rank " + std::to_string(peer) + ": " +
+                             error.what());
+  }
+}
+
+void Endpoint::map_node(const Membership& membership) {
+  const std::lock_guard lock(memory_);
+  for (int peer = 0; peer < layout().ranks; ++peer) {
+    if (membership.nodes.at(peer) == membership.nodes.at(membership.rank)) reach(membership, peer);
+  }
+}
+
 void Endpoint::describe_epoch(const Membership& membership, Epoch& epoch) {
   const std::lock_guard lock(memory_);
-  const auto reach = [&](int peer) {
-    try {
-      return buffers_.reach(membership.addresses.at(peer), membership.symmetric.at(peer));
-    } catch (const std::runtime_error& error) {
-      throw std::runtime_error("rank " + std::to_string(membership.rank) +
-                               " cannot map the buffer of rank " + std::to_string(peer) + ": " +
-                               error.what());
-    }
-  };
+  const auto reach = [&](int peer) { return this->reach(membership, peer); };
+  const backend::Allocation& own = buffers_.use(prepared_);
   Topology& topology = epoch.topology;
   topology.describe(membership.nodes, membership.rank);
   const Extent& extent = layout().extent;
@@ -95,7 +97,7 @@ void Endpoint::describe_epoch(const Membership& membership, Epoch& epoch) {
   }
   auto& network = networks_[prepared_];
   if (topology.nodes > 1) {
-    network = backend::open_network(buffers_.newest(), topology, membership.queues, reach);
+    network = backend::open_network(own, topology, membership.queues, reach);
   }
   epoch.network = network.get();
   epoch.first_step = membership.first_step;
@@ -105,10 +107,10 @@ void Endpoint::describe_epoch(const Membership& membership, Epoch& epoch) {
 void Endpoint::connect(const Membership& membership) {
   const std::unique_lock lock(calls_);
   const auto control = settle();
-  describe_epoch(membership, control->next = {});
-  control->begin_next_epoch();
+  describe_epoch(membership, desk_.next = {});
+  control->begin(desk_.next);
+  clear_desk();
   control->fault = 0;
-  control->gates = {};
   control->open = 1;
   control->position = membership.position;
   control->timeout_ns = static_cast<uint64_t>(std::min(membership.timeout_seconds, 1e9) * 1e9);
@@ -116,9 +118,19 @@ void Endpoint::connect(const Membership& membership) {
   connected_ = true;
 }
 
+// No call is running.
+void Endpoint::clear_desk() {
+  Gates& gates = desk_.gates;
+  for (uint64_t* word : {&desk_.fault.epoch, &desk_.halted, &gates.begun, &gates.entered,
+                         &gates.paused, &gates.left, &gates.abandoned}) {
+    store(*word, 0);
+  }
+}
+
 void Endpoint::close() {
+  clear_desk();
   const auto closed = std::make_unique<Control>();
-  closed->record = record_;
+  closed->desk = &desk_;
   closed->epoch.number = ++epoch_;
   backend::copy(device_, group_.control, closed.get(), sizeof(Control));
 }
@@ -144,41 +156,42 @@ int64_t Endpoint::bytes_held() {
 }
 
 std::optional<Fault> Endpoint::fault() const {
-  // Pairs with the release in `Channel::fail`.
-  if (__atomic_load_n(&record_->epoch, __ATOMIC_ACQUIRE) != epoch_) return {};
-  return *record_;
+  // These pair with the releases in `Gate::pause` and `Channel::fail`.
+  if (const uint64_t call = load(desk_.gates.abandoned)) {
+    return Fault{kEveryEpoch, FaultKind::kAbandoned, -1, call, 0};
+  }
+  if (load(desk_.fault.epoch) < epoch_) return {};
+  return desk_.fault;
 }
 
-void Endpoint::stop() { poke(group_.control->fault, static_cast<uint32_t>(FaultKind::kStopped)); }
-
-// False if the rank has a fault that no new epoch would cure.
-bool Endpoint::pause_gates() {
-  Control& control = *group_.control;
-  poke<uint64_t>(control.gates.resume_at, 0);
-  const FaultKind kind{peek(control.fault)};
-  const bool is_curable = kind == FaultKind::kNone || kind == FaultKind::kTimeout ||
-                          kind == FaultKind::kHalted || kind == FaultKind::kSkipped;
-  if (is_curable) poke(control.fault, static_cast<uint32_t>(FaultKind::kHalted));
-  return is_curable;
+void Endpoint::stop() {
+  store(desk_.halted, kEveryEpoch);
+  if (layout().gated) return;
+  // With no gate, only a call that waits reads the desk.
+  const auto stopped = static_cast<uint32_t>(FaultKind::kStopped);
+  backend::copy(device_, &group_.control->fault, &stopped, sizeof(stopped));
 }
 
 std::optional<Standing> Endpoint::halt() {
-  const bool can_resume = pause_gates();
-  // The fault is in place before this read. See `Gate::begin`.
-  const Gates& gates = group_.control->gates;
-  const uint64_t begun = peek(gates.begun);
-  const bool has_left = peek(gates.left) >= begun;
-  if (!has_left && peek(gates.paused) != begun) return {};
-  return Standing{peek(gates.entered), begun + has_left, can_resume};
+  // The order is in place before the gates are read. See `Gate::begin` and `Gate::claim`.
+  uint64_t halted = load(desk_.halted);
+  while (!__atomic_compare_exchange_n(&desk_.halted, &halted, std::max<uint64_t>(halted, epoch_),
+                                      false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+  }
+  const Gates& gates = desk_.gates;
+  const uint64_t begun = load(gates.begun);
+  const bool has_left = load(gates.left) >= begun;
+  if (!has_left && load(gates.paused) != begun) return {};
+  const auto found = fault();
+  const bool can_resume = halted != kEveryEpoch && !(found && found->epoch == kEveryEpoch);
+  return Standing{load(gates.entered), begun + has_left, can_resume};
 }
 
 void Endpoint::resume(const Membership& membership, uint64_t resume_at) {
-  const auto next = std::make_unique<Epoch>();
-  describe_epoch(membership, *next);
-  pause_gates();
-  backend::copy(device_, &group_.control->next, next.get(), sizeof(Epoch));
+  describe_epoch(membership, desk_.next = {});
+  desk_.resume_at = resume_at;
   // Pairs with the acquire in `Gate::pause`.
-  poke(group_.control->gates.resume_at, resume_at);
+  store(desk_.offered, desk_.next.number);
 }
 
 // Waits for all that is under way, and reads the control block. The caller holds `calls_`.

@@ -60,15 +60,17 @@ class Endpoint {
 
   // See `Buffers`.
   std::string prepare(int index, uintptr_t symmetric);
+  // Maps the buffers of this node's ranks now, so that `resume` in them needs no CUDA call.
+  void map_node(const Membership& membership);
   void release(bool free);
   int64_t bytes_held();
-  // What has gone wrong in this epoch. It reads only the host's memory.
+  // What has gone wrong, and has not been cured.
   std::optional<Fault> fault() const;
   // Makes the calls under way, and all later ones, fail without waiting.
   void stop();
   // The same, but a gate pauses until `resume`. Nothing while a gate is still on its way there.
   std::optional<Standing> halt();
-  // Lets the gate of call `resume_at` begin an epoch.
+  // Lets the gate of call `resume_at` begin an epoch. `halt` must have given a standing.
   void resume(const Membership& membership, uint64_t resume_at);
 
   // Calls `use(group)`, and keeps the endpoint connected until it returns. False if it is not.
@@ -92,15 +94,12 @@ class Endpoint {
   void describe_epoch(const Membership& membership, Epoch& epoch);
   std::unique_ptr<Control> settle();
   void close();
-  bool pause_gates();
-  template <class T>
-  T peek(const T& word) const;
-  template <class T>
-  void poke(T& word, T value) const;
+  std::byte* reach(const Membership& membership, int peer);
+  void clear_desk();
 
   const int device_;
   const Group group_;
-  Fault* const record_;
+  Desk& desk_;
   std::atomic<uint64_t> epoch_ = 0;
   std::atomic<int64_t> uses_ = 0;
 

@@ -17,15 +17,20 @@ template <class Team>
 class Gate {
  public:
   JAX_EP_WORKER Gate(const Group& group, const GateCall& call)
-      : group_(group), call_(call), control_(*group.control), gates_(control_.gates) {}
+      : group_(group),
+        call_(call),
+        control_(*group.control),
+        desk_(*control_.desk),
+        gates_(desk_.gates) {}
 
   JAX_EP_WORKER void pass() const {
     const bool leads = Team::thread() == 0;
-    if (leads) begin();
+    const uint64_t gate = leads ? begin() : 0;
     Team::sync();
-    while (!meet() && Team::all(!leads || pause())) {
+    while (!meet(gate) && Team::all(!leads || pause(gate))) {
     }
-    if (leads) Team::store_release(&gates_.left, gates_.begun);
+    // These releases of `gates_` pair with the loads in `Endpoint::halt`.
+    if (leads) Team::store_release(&gates_.left, gate);
   }
 
  private:
@@ -34,20 +39,24 @@ class Gate {
     return Team::swap_if(&control_.fault, expected, static_cast<uint32_t>(to)) == expected;
   }
 
-  JAX_EP_WORKER void begin() const {
-    Team::store_release(&gates_.begun, gates_.begun + 1);
-    // Pairs with `Endpoint::halt`: either it sees this gate, or this gate sees its fault.
-    Team::fence();
+  // For one thread. Returns this gate's number.
+  JAX_EP_WORKER uint64_t begin() const {
+    const uint64_t gate = gates_.begun + 1;
+    Team::store_release(&gates_.begun, gate);
     change(FaultKind::kSkipped, FaultKind::kNone);
+    // Pairs with `Endpoint::halt`: either it sees this gate, or this gate sees its order.
+    Team::fence_with_host();
+    Channel<Team>(group_, 0, call_.fingerprint).heed();
+    return gate;
   }
 
   // A spreading step, in which each rank says whether its plan has failed. After a recovery, some
   // ranks may hold a good plan and others not, and the call must then fail on all. False on a
   // fault.
-  JAX_EP_WORKER bool meet() const {
+  JAX_EP_WORKER bool meet(uint64_t gate) const {
     const Channel<Team> channel(group_, 0, call_.fingerprint);
     if (!channel.enter(false)) return false;
-    if (Team::thread() == 0) Team::store_release(&gates_.entered, gates_.begun);
+    if (Team::thread() == 0) Team::store_release(&gates_.entered, gate);
     const Courier courier(channel);
     const float lacks_plan = call_.is_planned && call_.routing.has_failed();
     courier.post_hello();
@@ -63,29 +72,41 @@ class Gate {
   }
 
   // For one thread. True if a new epoch has begun, in which to meet again.
-  JAX_EP_WORKER bool pause() const {
-    Team::store_release(&gates_.paused, gates_.begun);
+  JAX_EP_WORKER bool pause(uint64_t gate) const {
     const uint64_t start = Team::now_ns();
     for (uint32_t polls = 0;; Team::pause(++polls)) {
       const FaultKind kind{Team::load_relaxed(&control_.fault)};
       if (kind != FaultKind::kTimeout && kind != FaultKind::kHalted) return false;
-      // Pairs with the last copy of `Endpoint::resume`.
-      if (const uint64_t resume_at = Team::load_acquire(&gates_.resume_at)) {
+      // Pairs with the last store of `Endpoint::resume`.
+      const uint64_t offered = Team::load_acquire(&desk_.offered);
+      const uint64_t halted = Team::load_acquire(&desk_.halted);
+      if (offered > greater(halted, control_.epoch.number) && claim(offered)) {
         // A peer that has given this call up will not make it again.
-        if (gates_.begun < resume_at) return false;
-        Team::store_release(&gates_.paused, 0);
-        control_.begin_next_epoch();
-        Team::store_release(&gates_.resume_at, 0);
-        change(FaultKind::kHalted, FaultKind::kNone);
-        return true;
+        if (gate < desk_.resume_at) return false;
+        control_.begin(desk_.next);
+        return change(kind, FaultKind::kNone);
       }
-      if (Channel<Team>::since(start) > kPauseNs) change(kind, FaultKind::kStopped);
+      Team::store_release(&gates_.paused, gate);
+      if (halted == kEveryEpoch) return false;
+      if (Channel<Team>::since(start) > kPauseNs && change(kind, FaultKind::kAbandoned)) {
+        // Pairs with the acquire in `Endpoint::fault`.
+        Team::store_release(&gates_.abandoned, call_.fingerprint);
+      }
     }
+  }
+
+  // True if the host will leave the offer as it is until this gate pauses again, or is left.
+  JAX_EP_WORKER bool claim(uint64_t offered) const {
+    Team::store_release(&gates_.paused, 0);
+    // Pairs with `Endpoint::halt`: either it sees that the pause is over, or this sees its order.
+    Team::fence_with_host();
+    return Team::load_acquire(&desk_.halted) < offered;
   }
 
   const Group& group_;
   const GateCall& call_;
   Control& control_;
+  Desk& desk_;
   Gates& gates_;
 };
 

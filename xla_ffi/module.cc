@@ -129,7 +129,8 @@ void bind(nb::module_& module) {
       .value("wrong_mesh", FaultKind::kWrongMesh)
       .value("closed", FaultKind::kClosed)
       .value("stray_put", FaultKind::kStrayPut)
-      .value("failed_plan", FaultKind::kFailedPlan);
+      .value("failed_plan", FaultKind::kFailedPlan)
+      .value("abandoned", FaultKind::kAbandoned);
 
   nb::class_<Fault>(module, "Fault")
       .def_ro("kind", &Fault::kind)
@@ -147,6 +148,7 @@ void bind(nb::module_& module) {
       .def("traffic", &Endpoint::traffic, without_gil)
       .def("bytes_shared", &Endpoint::bytes_shared, without_gil)
       .def("prepare", prepare)
+      .def("map_node", &Endpoint::map_node, without_gil)
       .def("release", &Endpoint::release, without_gil)
       .def("bytes_held", &Endpoint::bytes_held, without_gil)
       .def("fault", &Endpoint::fault)

@@ -82,13 +82,13 @@ void allow_access(int device, int other) {
   cudaGetLastError();
 }
 
-Fault* allocate_record(int device) {
+Desk* allocate_desk(int device) {
   use(device);
   void* data = nullptr;
   // With unified addressing, kernels use the host's own pointer.
-  check(cudaHostAlloc(&data, sizeof(Fault), cudaHostAllocMapped | cudaHostAllocPortable),
+  check(cudaHostAlloc(&data, sizeof(Desk), cudaHostAllocMapped | cudaHostAllocPortable),
         "allocating pinned memory");
-  return new (data) Fault{};
+  return new (data) Desk{};
 }
 
 void copy(int device, void* to, const void* from, int64_t bytes) {

@@ -68,7 +68,8 @@ struct Team : Network, Numbering {
     atomicMax(reinterpret_cast<unsigned long long*>(word), value);
   }
 
-  // Signals cross GPUs, so they have system scope. The other words never leave the device.
+  // Signals and the desk cross devices, so they have system scope. The other words never leave the
+  // device.
   using SignalRef = cuda::atomic_ref<uint64_t, cuda::thread_scope_system>;
   using LocalRef = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 
@@ -81,8 +82,9 @@ struct Team : Network, Numbering {
   __device__ static uint32_t load_relaxed(uint32_t* word) {
     return LocalRef(*word).load(cuda::memory_order_relaxed);
   }
-  // Sequentially consistent, within the device.
+  // Sequentially consistent: within the device, and beyond it.
   __device__ static void fence() { __threadfence(); }
+  __device__ static void fence_with_host() { __threadfence_system(); }
   // Returns the value that it found.
   __device__ static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
     return atomicCAS(word, expected, value);

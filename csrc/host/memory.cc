@@ -90,7 +90,7 @@ void unmap(int, std::byte* data, int64_t bytes) { munmap(data, bytes); }
 // The threads of a process share their memory.
 void allow_access(int, int) {}
 
-Fault* allocate_record(int) { return new Fault{}; }
+Desk* allocate_desk(int) { return new Desk{}; }
 
 void copy(int, void* to, const void* from, int64_t bytes) {
   if (bytes == sizeof(uint32_t)) return copy_word<uint32_t>(to, from);

@@ -56,6 +56,7 @@ struct Team {
   }
   static uint32_t load_relaxed(uint32_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
   static void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+  static void fence_with_host() { fence(); }
   // Returns the value that it found.
   static uint32_t swap_if(uint32_t* word, uint32_t expected, uint32_t value) {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);

@@ -152,6 +152,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     key = int.from_bytes(digest[:7], "little")
     # NVSHMEM allocates only when all processes take part, so it cannot after one has failed.
     buffers = 1 + settings.spare_buffers if session or queues else None
+    ready = 1 + settings.spare_buffers * recovers
     symmetric: list[int] = []
     circles: dict[int, Circle] = {}
 
@@ -159,23 +160,37 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
         group, rank = np.argwhere(site.groups == position)[0].tolist()
         return group, rank
 
-    def allocate(position: int, device: Any) -> str:
+    def allocate(position: int, device: Any) -> list[str]:
         group, rank = find(position)
         peers = site.groups[group].tolist()
         devices = list(site.mesh.devices.flat[peers])
         circle = Circle(
-            module, {}, devices, peers, nodes[group], queues or 1, timeout, buffers, symmetric
+            module,
+            {},
+            devices,
+            peers,
+            nodes[group],
+            queues or 1,
+            timeout,
+            buffers,
+            ready,
+            symmetric,
         )
         circle = circles.setdefault(group, circle)
         circle.endpoints[rank] = module.Endpoint.obtain(key, topology.ordinal(device), layout)
-        return circle.prepare(rank, 0)
+        # An epoch begins in the one that was prepared last.
+        return [circle.prepare(rank, buffer) for buffer in reversed(range(ready))][::-1]
 
     def map_peers(position: int, _: Any) -> None:
         group, rank = find(position)
-        peers = dict(enumerate(addresses[peer] for peer in site.groups[group]))
-        circles[group].endpoints[rank].connect(circles[group].membership(rank, 0, peers))
+        circle, endpoint = circles[group], circles[group].endpoints[rank]
+        for buffer in range(ready):
+            peers = dict(enumerate(addresses[peer][buffer] for peer in site.groups[group]))
+            (endpoint.map_node if buffer else endpoint.connect)(
+                circle.membership(rank, buffer, peers)
+            )
 
-    addresses: list[str] = []
+    addresses: list[list[str]] = []
     try:
         if session and buffers:
             heap = session.allocate(buffers * layout.total_bytes, timeout)

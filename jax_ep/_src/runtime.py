@@ -89,7 +89,8 @@ def init(
       timeout: the seconds that a rank waits for a peer, here and in every call.
       on_timeout: "fail" makes a call that times out give NaN, and all after it. With "exclude" the
         others go on without the late rank, at the price of one more launch a call.
-      spare_buffers: across nodes, how many more buffers to set aside for `exclude`.
+      spare_buffers: how many more buffers to set aside for going on after a fault. They are
+        taken across nodes, and with `on_timeout="exclude"`.
     """
     settings = settings_lib.parse(
         mesh,
@@ -125,6 +126,7 @@ def _add(mesh: Mesh, settings: Settings) -> None:
         # One trace serves both meshes, so their buffers must be alike.
         settings = dataclasses.replace(twins[0].settings, mesh_devices=settings.mesh_devices)
 
+    _require_one_recovering_group(settings)
     connection = bootstrap.connect(mesh, settings)
     group = connection.group
     if twins and group != twins[0].group:
@@ -148,6 +150,17 @@ def _add(mesh: Mesh, settings: Settings) -> None:
     # Handlers run last in, first out, and this one must run before jax.distributed shuts down.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit, settings.timeout)
+
+
+def _require_one_recovering_group(settings: Settings) -> None:
+    """While a rank pauses in one group, it is late for the other, which would exclude it."""
+    for other in (connection.settings for connection in _connections):
+        is_shared = set(other.mesh_devices) & set(settings.mesh_devices)
+        if is_shared and other.on_timeout == settings.on_timeout == "exclude":
+            raise ArgumentError(
+                f"on_timeout is 'exclude', as it was for the axes {other.axis_name} on the same "
+                "devices, and a device can recover in one group only; pass 'fail'"
+            )
 
 
 def _require_fit(settings: Settings, first: Connection) -> None:

@@ -22,6 +22,8 @@ class Circle:
     timeout: float
     # How many buffers a rank may have, or None if it can allocate more by itself.
     buffers: int | None
+    # How many it keeps zeroed and mapped, so that a recovery needs no call to the device.
+    ready: int
     # Where each starts, if they lie in NVSHMEM's heap.
     symmetric: Sequence[int]
 

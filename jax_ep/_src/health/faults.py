@@ -70,6 +70,11 @@ def text(fault: Fault, circle: Circle, lookup: Lookup) -> str:
             )
         case "failed_plan":
             return f"{me} was given a plan that had failed, in {fault.call_text}; plan again"
+        case "abandoned":
+            return (
+                f"{me} paused in {fault.call_text} after a timeout, and its process did not "
+                "regroup in time; call include() on every process"
+            )
         case "stray_put":
             return (
                 f"{me} tried to send rank {fault.peer} memory that is not in the symmetric buffer"

@@ -61,6 +61,8 @@ class Monitor:
         with self._lock:
             self._tend(is_settled=True)
             losses, self._losses = self._losses, []
+            with contextlib.suppress(StateError):  # With no coordinator, there is no one to tell.
+                self._roster.rest()
             return [*losses, *self._standing_complaints(is_settled=True)]
 
     @contextlib.contextmanager
@@ -69,6 +71,7 @@ class Monitor:
         with self._lock:
             self._tend(is_settled=True)
             self._roster.catch_up()
+            self._roster.rest()
             yield
 
     def request(self, caller: str, excluded: Collection[int]) -> None:
@@ -121,7 +124,7 @@ class Monitor:
             f"without the ranks {gone}" if gone else "with the same ranks, which were all there"
         )
         if verdict.has_lost_calls and self.circle.local(self.excluded):
-            text += "; the calls that were under way gave NaN, so repeat that step"
+            text += "; the calls that were under way may have given NaN, so repeat that step"
             self._losses.append(text)
         _log.warning("jax-ep: %s", text)
 

@@ -6,6 +6,7 @@ fresh buffers. Nothing waits for an excluded process, which finds the verdicts w
 """
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -44,6 +45,11 @@ class Roster:
         while found := self._board.read(f"verdicts/{self._round + 1}"):
             self._adopt(Verdict(**found[0]))
 
+    def rest(self) -> None:
+        """Tells the others if this process is out, and so writes nothing. The calls have ended."""
+        if not self._circle.local(self.excluded):
+            self._board.post("quiet", jax.process_index(), True)
+
     def has_alarm(self) -> bool:
         """Whether a rank of another process has timed out."""
         return any(report.wish is None for report in self._reports().values())
@@ -64,6 +70,7 @@ class Roster:
             other = f"met another change, which left the ranks {list(verdict.excluded)} excluded"
             raise StateError(f"{caller}() {verdict.error or other}")
         self._begin(verdict, circle.timeout)
+        self.rest()
 
     def recover(self, timed_out: Collection[int]) -> Verdict | None:
         """Goes on without the ranks that hold the others up. None if it has to be tried again."""
@@ -127,8 +134,6 @@ class Roster:
         self._round, self._verdict = self._round + 1, verdict
         for rank in self.excluded & circle.endpoints.keys():
             circle.endpoints[rank].stop()
-        if not circle.local(self.excluded):
-            self._board.post("quiet", jax.process_index(), True)
         if not verdict.error:
             self.epoch = self._round
 
@@ -140,7 +145,7 @@ class Roster:
         self.trouble = ""
         try:
             self._absentees(sorted(circle.processes() - circle.processes(self.excluded)))
-            addresses = self._trade_addresses(folder, local, verdict.buffer, seconds)
+            addresses = self._trade_addresses(folder, local, verdict, seconds)
             for rank, endpoint in local.items():
                 membership = circle.membership(rank, verdict.buffer, addresses)
                 if verdict.resume_at:
@@ -152,11 +157,16 @@ class Roster:
             raise StateError(self.trouble) from None
 
     def _trade_addresses(
-        self, folder: str, local: Collection[int], buffer: int, seconds: float
+        self, folder: str, local: Collection[int], verdict: Verdict, seconds: float
     ) -> dict[int, str]:
+        circle = self._circle
+        free = [i for i, writers in enumerate(verdict.writers[: circle.ready]) if not writers]
         try:
+            # During a recovery a call is waiting, and the spare ones must wait for a request.
+            for rank, buffer in itertools.product(local, [] if verdict.resume_at else free):
+                circle.prepare(rank, buffer)
             mine: dict[str, Any] = {
-                "addresses": [[r, self._circle.prepare(r, buffer)] for r in local]
+                "addresses": [[rank, circle.prepare(rank, verdict.buffer)] for rank in local]
             }
         except RuntimeError as error:
             mine = {"error": str(error)}

@@ -7,6 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from jax_ep._src.health.circle import Circle
 
+# How often a call is made again with the same ranks. A dead link would have it so for ever.
+_MOST_TRIES = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -29,13 +32,18 @@ class Verdict:
     # After a timeout: the call that the epoch begins with, and whether some before it have failed.
     resume_at: int = 0
     has_lost_calls: bool = False
+    # The call that the last epoch began with, and how many in a row have begun with it.
+    began_at: int = 0
+    tries: int = 0
     # If not empty, the group stays as it was.
     error: str = ""
     # The error is only that the reports were for different things.
     is_mixed: bool = False
 
     def refuse(self, error: str, is_mixed: bool = False) -> "Verdict":
-        return Verdict(self.excluded, self.buffer, self.writers, error=error, is_mixed=is_mixed)
+        return dataclasses.replace(
+            self, resume_at=0, has_lost_calls=False, error=error, is_mixed=is_mixed
+        )
 
 
 def thin_nodes(circle: Circle, excluded: Collection[int]) -> list[int]:
@@ -55,7 +63,7 @@ def on_request(
     reports: Mapping[int, Report],
     quiet: Collection[int],
 ) -> Verdict:
-    """`quiet` are the processes that know themselves excluded."""
+    """`quiet` are the excluded processes whose calls have ended."""
     needed = circle.processes(wish)
     if missing := sorted(needed - reports.keys()):
         return last.refuse(
@@ -72,7 +80,8 @@ def on_request(
             )
     # These processes have waited for their calls. Only a failed call can leave a put on its way.
     is_calm = not any(report.has_fault or report.wish is None for report in reports.values())
-    return _with_buffer(circle, last, sorted(wish), {*reports, *quiet}, is_calm)
+    idle = {*quiet, *(process for process, report in reports.items() if report.wish is not None)}
+    return _with_buffer(circle, last, sorted(wish), idle, set(), may_stay=is_calm)
 
 
 def on_timeout(
@@ -98,17 +107,40 @@ def on_timeout(
     if len(excluded) == len(ranks):
         return last.refuse("found no rank that could go on")
 
-    verdict = _with_buffer(circle, last, sorted(excluded), {*reports, *quiet}, False)
-    resume_at = max(first for rank, (_, first, _) in standings.items() if rank not in excluded)
-    return dataclasses.replace(verdict, resume_at=resume_at, has_lost_calls=resume_at > failed_in)
+    kept = {rank: standing for rank, standing in standings.items() if rank not in excluded}
+    resume_at = max(first for _, first, _ in kept.values())
+    tries = 1 + last.tries * (resume_at == last.began_at and excluded == set(last.excluded))
+    if tries > _MOST_TRIES:
+        return last.refuse(
+            f"has met the same ranks {_MOST_TRIES} times in one call; check the links between them"
+        )
+    # A rank's calls run in order, so one that has entered the last epoch is done with those before.
+    moved_on = [rank for rank, (entered, *_) in kept.items() if entered >= last.began_at]
+    done = circle.processes() - circle.processes(moved_on)
+    verdict = _with_buffer(circle, last, sorted(excluded), set(quiet), done, may_stay=False)
+    if verdict.error:
+        return verdict
+    has_lost_calls = any(entered < resume_at for entered, *_ in kept.values())
+    return dataclasses.replace(
+        verdict, resume_at=resume_at, has_lost_calls=has_lost_calls, began_at=resume_at, tries=tries
+    )
 
 
 def _with_buffer(
-    circle: Circle, last: Verdict, excluded: list[int], answered: set[int], may_stay: bool
+    circle: Circle,
+    last: Verdict,
+    excluded: list[int],
+    idle: set[int],
+    moved_on: set[int],
+    *,
+    may_stay: bool,
 ) -> Verdict:
-    """A process that has not answered may wake up and go on with its old buffers. So none of those
-    is used again until it has."""
-    writers = [sorted(set(processes) - answered) for processes in last.writers] + [[]]
+    """A stalled process may wake up and go on with its old buffers. So none of those is used again
+    until it is `idle`, or has `moved_on` to the last one."""
+    writers = [
+        sorted(set(processes) - idle - (set() if buffer == last.buffer else moved_on))
+        for buffer, processes in enumerate(last.writers)
+    ] + [[]]
     choices = itertools.chain(
         [last.buffer] * may_stay, (i for i in range(len(writers)) if i != last.buffer)
     )
