@@ -53,8 +53,11 @@ class Compiled:
         from_all()
 
     def __call__(self, skipping=()):
+        return self.job.get(self.start(skipping))
+
+    def start(self, skipping=()):
         skips = self.job.put(np.isin(np.arange(self.job.size), list(skipping)))
-        return self.job.get(self.compiled(skips, *self.inputs))
+        return self.compiled(skips, *self.inputs)
 
 
 def rank_of(job, ids, num_experts=8):

@@ -4,6 +4,7 @@ Arguments: the coordinator's address, the processes, this one, and options as JS
 """
 
 import json
+import os
 import sys
 
 import jax
@@ -45,6 +46,7 @@ def main(address, processes, me, options):
         address,
         processes,
         me,
+        local_device_ids=[0],
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
@@ -60,6 +62,10 @@ def main(address, processes, me, options):
         return job.get(compiled(*placed))
 
     from_all()
+    if me == victim and options.get("exits"):
+        layer()
+        say("serving")
+        os._exit(0)
     step_until_excluded(job, layer, inputs, victim, on_timeout == "exclude")
     if options["then"] == "exit":
         return

@@ -16,6 +16,8 @@ import pytest
 from tests.commands import JAX_EP, ROOT, needs_gpu, run
 from tests.faults import wait_until
 
+VARIABLES = {"no_grpc_proxy": "127.0.0.1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
 
 class Ranks:
     """Four processes of tests/serving.py."""
@@ -34,7 +36,7 @@ class Ranks:
                     subprocess.Popen(
                         [sys.executable, "-m", "tests.serving", *arguments],
                         cwd=ROOT,
-                        env=os.environ | {"no_grpc_proxy": "127.0.0.1"},
+                        env=os.environ | VARIABLES,
                         stdout=output,
                         stderr=subprocess.STDOUT,
                     )
@@ -72,6 +74,16 @@ def test_a_killed_rank_is_named_and_leaves_no_shared_memory_and_exit_does_not_ha
     ranks.wait_for("waited 3 s for rank 2", [0, 1, 3])
     assert ranks.statuses([0, 1, 3]) == [0, 0, 0]
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "jax" in name]
+
+
+@pytest.mark.parametrize("name", ["host", pytest.param("cuda", marks=needs_gpu)])
+def test_the_others_outlive_a_rank_that_exits_with_its_memory_mapped(ranks, name):
+    """On `cuda` they share the first GPU by turns, with no MPS."""
+    options = {"on_timeout": "fail", "then": "finalize", "recoverable": True}
+    ranks.start(backend=name, victim=2, exits=True, **options)
+    ranks.wait_for("waited 3 s for rank 2", [0, 1, 3])
+    ranks.wait_for("finalized", [0, 1, 3])
+    assert ranks.statuses([0, 1, 3]) == [0, 0, 0]
 
 
 def test_the_others_serve_on_when_a_gateway_is_killed_in_mid_call(ranks):

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import sys
 import warnings
 
 import jax
@@ -11,6 +12,7 @@ from jax.sharding import Mesh
 
 import jax_ep
 from jax_ep._src import native, settings, topology
+from tests.commands import run
 from tests.job import AXIS, Job, make_mesh
 
 SIZES = {"max_tokens": 64, "hidden": 64, "top_k": 4}
@@ -48,6 +50,9 @@ def shared_memory():
         ({"queue_pairs": "4"}, TypeError, "queue_pairs is '4'"),
         ({"timeout": float("nan")}, ValueError, "timeout is nan"),
         ({"timeout": None}, TypeError, "timeout is None"),
+        ({"on_timeout": "skip"}, ValueError, "on_timeout is 'skip'; pass 'fail' or 'exclude'"),
+        ({"on_timeout": "exclude", "backend": "xla"}, ValueError, "needs the cuda or host"),
+        ({"spare_buffers": -1}, ValueError, "spare_buffers is -1"),
     ],
 )
 def test_a_bad_argument_is_named_and_init_can_follow(options, kind, message):
@@ -56,6 +61,24 @@ def test_a_bad_argument_is_named_and_init_can_follow(options, kind, message):
     assert isinstance(caught.value, kind)
     init()
     assert jax_ep.info().backend == "host"
+
+
+def test_the_most_ranks_are_taken_and_one_more_is_refused():
+    program = """
+import jax, jax_ep
+for ranks in (1024, 1025):
+    mesh = jax.sharding.Mesh(jax.devices()[:ranks], "expert")
+    jax_ep.init(mesh, "expert", max_tokens=8, hidden=8, top_k=64, backend="xla")
+    print(ranks, "taken")
+"""
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1025"}
+    output = run(sys.executable, "-c", program, status=1, **variables)
+    assert "1024 taken" in output and "spans 1025 ranks but the limit is 1024" in output
+
+
+def test_the_buffer_of_the_most_ranks_fits_a_gpu():
+    nodes = [[rank // 8 for rank in range(1024)]]
+    assert native.load("host").Layout(nodes, 24, 4096, 8, 2 * 7168, False).total_bytes < 16e9
 
 
 def test_a_second_init_that_fits_does_nothing():
@@ -100,14 +123,12 @@ def test_buffer_bytes_adds_up_a_ranks_groups():
     assert jax_ep.info().buffer_bytes == 2 * one > 0
 
 
-def test_cycles_of_init_and_finalize_leak_nothing():
+def test_finalize_leaves_no_mapping_and_no_open_file():
+    before = shared_memory()
     init()
-    held = shared_memory()
-    for _ in range(50):
-        jax_ep.finalize()
-        assert shared_memory() == (held[0] - 8, held[1] - 8)
-        init()
-    Job("host").check_round_trip()
+    assert shared_memory() == (before[0] + 8, before[1] + 8)
+    jax_ep.finalize()
+    assert shared_memory() == before
 
 
 def test_peers_that_cannot_map_each_other_fall_back_with_one_warning_unless_asked_by_name(

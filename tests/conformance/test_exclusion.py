@@ -134,6 +134,22 @@ def test_a_rank_that_times_out_is_excluded_and_no_result_is_lost(native_backend,
     jax_ep.check()
 
 
+def test_a_recovery_goes_ahead_while_the_program_loads_new_code(native_backend):
+    """On a GPU, loading waits for the paused call, and other CUDA calls may wait for the load."""
+    job = Job(native_backend, timeout=1, on_timeout="exclude")
+    inputs = round_trip_inputs(job)
+    layer = Compiled(job, round_trip, *inputs)
+    for turn in range(2):  # The second takes a spare buffer that has been used.
+        job.assert_close(layer(), without(job, [], *inputs))
+        pending = layer.start(skipping=[0])
+        square = jnp.ones((40 + turn, 40 + turn))
+        assert np.isfinite(jnp.cos(jnp.linalg.cholesky(square + jnp.eye(len(square))))).all()
+        assert_close_but_for(job, [0], job.get(pending), without(job, [0], *inputs))
+        wait_until(lambda: jax_ep.info().excluded == (0,))
+        from_all()
+        jax_ep.include()
+
+
 def test_moe_goes_on_in_several_rounds(native_backend):
     job = Job(native_backend, timeout=15, on_timeout="exclude")
     x, _, weights = round_trip_inputs(job)

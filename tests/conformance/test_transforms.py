@@ -140,7 +140,8 @@ def test_calls_run_beside_xlas_own_collectives(backend):
         return [(round_trip(x + i, ids, weights), x + lax.psum(x * i, AXIS)) for i in range(4)]
 
     wanted = [(dense_round_trip(x + i, ids, weights), x + x.sum(0) * i) for i in range(4)]
-    function = job.jit(mixed)
+    hiding = {"xla_gpu_enable_latency_hiding_scheduler": True} if backend == "cuda" else None
+    function = job.jit(mixed, hiding)
     for _ in range(5):
         job.assert_close(job.get(function(*job.put((x, ids, weights)))), wanted)
 

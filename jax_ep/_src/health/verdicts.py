@@ -146,7 +146,7 @@ def _with_buffer(
     )
     buffer = next(i for i in choices if not writers[i])
     if circle.buffers is not None and buffer >= circle.buffers:
-        silent = sorted(set().union(*writers))
+        silent = sorted(set().union(*writers[: last.buffer], *writers[last.buffer + 1 :]))
         cause = f", since the processes {silent} may still write to the others" * bool(silent)
         return last.refuse(
             f"has no buffer left to go on in{cause}; pass init() spare_buffers={buffer} or more"
