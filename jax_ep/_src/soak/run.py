@@ -103,17 +103,17 @@ def _wrong_trip(records: dict[int, Record], shapes: Sequence[Shape], options: Op
         return []
     launches = schedule.launches(shapes, options.trips, options.seed, jax.process_count())
     shape = next(launch.shape for launch in launches if launch.end > number)
-    texts = []
-    for rank, record in sorted(records.items()):
-        if record.wrong_trip == number:
-            places = {
-                "the count of local expert": record.wrong_count,
-                "dispatched row": record.wrong_row,
-                "the sum of token": record.wrong_sum,
-            }
-            what = ", ".join(f"{name} {index}" for name, index in places.items() if index != NONE)
-            texts.append(f"on rank {rank} ({what})")
-    return [f"trip {number} of seed {options.seed}, at {shape}, was wrong {', '.join(texts)}"]
+    wrong = {rank: record for rank, record in records.items() if record.wrong_trip == number}
+    # A wrong row spoils another rank's sum, so the rank whose fault came earliest is named.
+    rank = min(wrong, key=lambda r: (wrong[r].wrong_count == NONE, wrong[r].wrong_row == NONE, r))
+    places = {
+        "the count of local expert": wrong[rank].wrong_count,
+        "dispatched row": wrong[rank].wrong_row,
+        "the sum of token": wrong[rank].wrong_sum,
+    }
+    what = ", ".join(f"{name} {index}" for name, index in places.items() if index != NONE)
+    text = f"trip {number} of seed {options.seed}, at {shape}, was wrong on rank {rank} ({what})"
+    return [text + (f" and on {len(wrong) - 1} more" if len(wrong) > 1 else "")]
 
 
 def _require_flat(warm: Holdings, last: Holdings, seed: int) -> None:
