@@ -11,6 +11,7 @@ import jax
 
 from jax_ep._src.bench import command, selftest
 from jax_ep._src.bench import options as bench_options
+from jax_ep._src.doctor import run as doctor
 from jax_ep._src.errors import ArgumentError, Error
 from jax_ep._src.launch import launcher
 from jax_ep._src.soak import run as soak
@@ -95,6 +96,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--trips", type=int, default=100_000, help="how many (default: 100000)")
     add("--seed", type=int, default=0, help="decides sizes, routing, data and delays (default: 0)")
     add("--ranks-per-node", type=bench_options.positive, help="as for jax_ep.init")
+
+    examine = commands.add_parser(
+        "doctor",
+        allow_abbrev=False,
+        help="show the install, the GPUs and the network, and what init would do with them",
+        description="Shows the versions, the GPUs and which map each other, NVSHMEM and the NICs, "
+        "the backend that init takes and why, and a buffer's size. It fails on a broken install.",
+    )
+    add = examine.add_argument_group("the job whose buffer to size").add_argument
+    positive = bench_options.positive
+    add("-n", "--ranks", type=positive, default=8, help="each on its own device (default: 8)")
+    add("--ranks-per-node", type=positive, help="(default: all in one node)")
+    add("--max-tokens", type=positive, default=4096, help="as for jax_ep.init (default: 4096)")
+    add("--hidden", type=positive, default=7168, help="as for jax_ep.init (default: 7168)")
+    add("--top-k", type=positive, default=8, help="as for jax_ep.init (default: 8)")
     return parser
 
 
@@ -144,6 +160,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "plot":
             command.plot(args.files, args.plots)
             return 0
+        if args.command == "doctor":
+            return doctor.main(doctor.Job(*(getattr(args, name) for name in doctor.Job._fields)))
         commands = {"launch": _launch, "bench": command.bench, "selftest": _selftest, "soak": _soak}
         return commands[args.command](args)
     except Error as error:
