@@ -26,23 +26,21 @@ uint64_t this_process() {
 
 }  // namespace
 
-std::string Buffers::prepare(int index, uintptr_t symmetric) {
-  if (unused_.count(index)) return unused_[index];
-  is_symmetric_ = symmetric != 0;
-  if (is_symmetric_) own_[index] = {reinterpret_cast<std::byte*>(symmetric), bytes_};
-  if (own_.count(index)) {
-    backend::zero(device_, own_[index].data, bytes_);
-  } else {
-    own_.emplace(index, backend::allocate(device_, bytes_));
+std::string Buffers::prepare(int index, uintptr_t symmetric, bool is_spare) {
+  auto* const given = reinterpret_cast<std::byte*>(symmetric);
+  is_symmetric_ = given != nullptr;
+  if (!spare_.count(index) || (given && own_[index].data != given)) {
+    if (given) own_[index] = {given, bytes_};
+    if (own_.count(index)) {
+      backend::zero(device_, own_[index].data, bytes_);
+    } else {
+      own_.emplace(index, backend::allocate(device_, bytes_));
+    }
+    const Address address{this_process(), random_word(), device_, own_[index]};
+    backend::copy(device_, own_[index].data, &address.probe, sizeof(address.probe));
+    spare_[index].assign(reinterpret_cast<const char*>(&address), sizeof(address));
   }
-  const Address address{this_process(), random_word(), device_, own_[index]};
-  backend::copy(device_, own_[index].data, &address.probe, sizeof(address.probe));
-  return unused_[index].assign(reinterpret_cast<const char*>(&address), sizeof(address));
-}
-
-const backend::Allocation& Buffers::use(int index) {
-  unused_.erase(index);
-  return own_.at(index);
+  return is_spare ? spare_[index] : spare_.extract(index).mapped();
 }
 
 std::byte* Buffers::reach(const std::string& bytes, uintptr_t symmetric) {
@@ -77,7 +75,7 @@ void Buffers::unmap_peers() {
 }
 
 void Buffers::release(bool free) {
-  unused_.clear();
+  spare_.clear();
   while (!own_.empty()) {
     const backend::Allocation buffer = own_.extract(own_.begin()).mapped();
     if (free && !is_symmetric_) backend::release(device_, buffer);

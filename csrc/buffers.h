@@ -16,9 +16,9 @@ class Buffers {
 
   // Makes buffer `index` ready for an epoch, and returns the address that peers give to `reach`.
   // `symmetric`, if not 0, is memory of NVSHMEM's heap to use, which stays the caller's to free.
-  std::string prepare(int index, uintptr_t symmetric);
-  // From now on calls may write to it. Until then, preparing it again does not touch the device.
-  const backend::Allocation& use(int index);
+  // No peer will write to one that `is_spare`, so preparing it again does not touch the device.
+  std::string prepare(int index, uintptr_t symmetric, bool is_spare);
+  const backend::Allocation& own(int index) const { return own_.at(index); }
   int64_t bytes_held() const { return own_.size() * bytes_; }
 
   // Maps and probes a peer's buffer, once. `symmetric` is where NVSHMEM has mapped it, if it is
@@ -33,7 +33,7 @@ class Buffers {
   const int device_;
   const int64_t bytes_;
   std::map<int, backend::Allocation> own_;
-  std::map<int, std::string> unused_;  // Their addresses.
+  std::map<int, std::string> spare_;  // Their addresses.
   bool is_symmetric_ = false;
   // The owner's process, and the buffer's address there.
   using Name = std::pair<uint64_t, std::byte*>;

@@ -58,6 +58,7 @@ struct Gates {
   uint64_t paused;
   uint64_t left;
   uint64_t abandoned;  // The call's fingerprint, once a pause has run out.
+  uint64_t skips;      // A count, of kSkipped.
 };
 
 // What the host and the kernels tell each other. It lies in the host's memory, so the host's side

@@ -52,11 +52,11 @@ Endpoint::Endpoint(int device, const Layout& layout)
   close();
 }
 
-std::string Endpoint::prepare(int index, uintptr_t symmetric) {
+std::string Endpoint::prepare(int index, uintptr_t symmetric, bool is_spare) {
   const std::lock_guard lock(memory_);
   networks_.erase(index);
-  prepared_ = index;
-  return buffers_.prepare(index, symmetric);
+  if (!is_spare) prepared_ = index;
+  return buffers_.prepare(index, symmetric, is_spare);
 }
 
 // The caller holds `memory_`.
@@ -80,7 +80,6 @@ void Endpoint::map_node(const Membership& membership) {
 void Endpoint::describe_epoch(const Membership& membership, Epoch& epoch) {
   const std::lock_guard lock(memory_);
   const auto reach = [&](int peer) { return this->reach(membership, peer); };
-  const backend::Allocation& own = buffers_.use(prepared_);
   Topology& topology = epoch.topology;
   topology.describe(membership.nodes, membership.rank);
   const Extent& extent = layout().extent;
@@ -97,7 +96,7 @@ void Endpoint::describe_epoch(const Membership& membership, Epoch& epoch) {
   }
   auto& network = networks_[prepared_];
   if (topology.nodes > 1) {
-    network = backend::open_network(own, topology, membership.queues, reach);
+    network = backend::open_network(buffers_.own(prepared_), topology, membership.queues, reach);
   }
   epoch.network = network.get();
   epoch.first_step = membership.first_step;
@@ -163,6 +162,8 @@ std::optional<Fault> Endpoint::fault() const {
   if (load(desk_.fault.epoch) < epoch_) return {};
   return desk_.fault;
 }
+
+uint64_t Endpoint::skips() const { return load(desk_.gates.skips); }
 
 void Endpoint::stop() {
   store(desk_.halted, kEveryEpoch);

@@ -59,13 +59,15 @@ class Endpoint {
   // These do not, and so may be called while a call is waiting.
 
   // See `Buffers`.
-  std::string prepare(int index, uintptr_t symmetric);
+  std::string prepare(int index, uintptr_t symmetric, bool is_spare);
   // Maps the buffers of this node's ranks now, so that `resume` in them needs no CUDA call.
   void map_node(const Membership& membership);
   void release(bool free);
   int64_t bytes_held();
   // What has gone wrong, and has not been cured.
   std::optional<Fault> fault() const;
+  // The calls that a gate has ever failed because some rank's plan had.
+  uint64_t skips() const;
   // Makes the calls under way, and all later ones, fail without waiting.
   void stop();
   // The same, but a gate pauses until `resume`. Nothing while a gate is still on its way there.

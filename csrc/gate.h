@@ -67,7 +67,9 @@ class Gate {
       return !route.is_excluded() && *channel.weights(route.buffer, route.lane) != 0;
     });
     channel.leave(1);
-    if (Team::thread() == 0 && lacking) change(FaultKind::kNone, FaultKind::kSkipped);
+    if (Team::thread() == 0 && lacking && change(FaultKind::kNone, FaultKind::kSkipped)) {
+      Team::store_release(&gates_.skips, gates_.skips + 1);
+    }
     return true;
   }
 

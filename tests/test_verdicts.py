@@ -62,6 +62,14 @@ def test_a_dead_link_ends_the_recovery():
     assert not timeout(*[paused(8)] * 4, last=verdict).error
 
 
+def test_across_nodes_a_buffer_waits_until_the_links_have_worked_again():
+    options = {"nodes": (0, 0, 1, 1), "buffers": 2}
+    first = timeout(*[paused(7)] * 4, **options)
+    assert "no buffer left" in timeout(*[paused(7)] * 4, last=first, **options).error
+    second = timeout(*[paused(8)] * 4, last=first, **options)
+    assert (second.buffer, second.error) == (0, "")
+
+
 def test_a_buffer_waits_for_a_silent_process_until_that_is_quiet():
     first = timeout(paused(7), paused(7), None, paused(7), buffers=2)
     again = [paused(9), None, None, paused(9)]

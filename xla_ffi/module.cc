@@ -32,11 +32,11 @@ Membership make_membership(int rank, int position, const std::vector<nb::bytes>&
   return membership;
 }
 
-nb::bytes prepare(Endpoint& endpoint, int index, uintptr_t symmetric) {
+nb::bytes prepare(Endpoint& endpoint, int index, uintptr_t symmetric, bool is_spare) {
   std::string address;
   {
     const nb::gil_scoped_release release;
-    address = endpoint.prepare(index, symmetric);
+    address = endpoint.prepare(index, symmetric, is_spare);
   }
   return to_bytes(address);
 }
@@ -152,6 +152,7 @@ void bind(nb::module_& module) {
       .def("release", &Endpoint::release, without_gil)
       .def("bytes_held", &Endpoint::bytes_held, without_gil)
       .def("fault", &Endpoint::fault)
+      .def("skips", &Endpoint::skips)
       .def("stop", &Endpoint::stop, without_gil)
       .def("halt", &Endpoint::halt, without_gil)
       .def("resume", &Endpoint::resume, without_gil)

@@ -178,8 +178,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
         )
         circle = circles.setdefault(group, circle)
         circle.endpoints[rank] = module.Endpoint.obtain(key, topology.ordinal(device), layout)
-        # An epoch begins in the one that was prepared last.
-        return [circle.prepare(rank, buffer) for buffer in reversed(range(ready))][::-1]
+        return [circle.prepare(rank, buffer, is_spare=buffer > 0) for buffer in range(ready)]
 
     def map_peers(position: int, _: Any) -> None:
         group, rank = find(position)

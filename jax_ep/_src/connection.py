@@ -53,7 +53,7 @@ def disconnect(
 ) -> None:
     """Frees the buffers, once no process has them mapped. The monitors are closed."""
     monitors = [monitor for connection in connections for monitor in connection.monitors]
-    has_failed = any(monitor.has_failed() or monitor.excluded for monitor in monitors)
+    has_failed = any(monitor.has_ever_failed() for monitor in monitors)
     troubles = []
     for endpoint in endpoints:
         try:

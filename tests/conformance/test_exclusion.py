@@ -150,6 +150,17 @@ def test_a_recovery_goes_ahead_while_the_program_loads_new_code(native_backend):
         jax_ep.include()
 
 
+def test_a_plan_that_only_an_excluded_rank_lacks_fails_on_all_and_is_reported(native_backend):
+    job = Job(native_backend, on_timeout="exclude")
+    x, ids, _ = round_trip_inputs(job)
+    jax_ep.exclude(0)
+    plan = job.jit(lambda ids: jax_ep.plan(ids, num_experts=8, axis_name=AXIS))(job.put(ids))
+    jax_ep.include()
+    assert np.isnan(job.get(job.jit(jax_ep.dispatch)(job.put(x), plan))).all()
+    assert "a plan that had failed on some rank" in fault()
+    job.check_round_trip()
+
+
 def test_moe_goes_on_in_several_rounds(native_backend):
     job = Job(native_backend, timeout=15, on_timeout="exclude")
     x, _, weights = round_trip_inputs(job)

@@ -33,7 +33,7 @@ Membership Rank::next_epoch(int absent, double timeout_seconds) {
   ++epochs_;
   return {index,
           index,
-          gather(endpoint_->prepare(epochs_ % 2, 0)),
+          gather(endpoint_->prepare(epochs_ % 2, 0, false)),
           nodes(absent),
           std::vector<int>(options.ranks),
           std::vector<uintptr_t>(options.ranks),

@@ -34,10 +34,10 @@ class Circle:
     def local(self, without: Collection[int] = ()) -> dict[int, Any]:
         return {rank: e for rank, e in self.endpoints.items() if rank not in without}
 
-    def prepare(self, rank: int, buffer: int) -> str:
+    def prepare(self, rank: int, buffer: int, *, is_spare: bool = False) -> str:
         """Readies a local rank's buffer for an epoch, and returns its address."""
         start = self.symmetric[buffer] if self.symmetric else 0
-        return str(self.endpoints[rank].prepare(buffer, start).hex())
+        return str(self.endpoints[rank].prepare(buffer, start, is_spare).hex())
 
     def membership(self, rank: int, buffer: int, addresses: Mapping[int, str]) -> Any:
         """For a local rank, in an epoch of the ranks that have `addresses`."""

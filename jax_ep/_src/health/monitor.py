@@ -37,6 +37,7 @@ class Monitor:
         self._texts: dict[tuple[int, int], str] = {}  # By epoch and rank.
         self._logged: set[tuple[int, str]] = set()
         self._losses: list[str] = []
+        self._skips = self._count_skips()
         self._asked_out = False
         self._is_halted = False
         self._next_look = 0.0
@@ -48,6 +49,9 @@ class Monitor:
 
     def has_failed(self) -> bool:
         return bool(self._faults() or self._roster.trouble)
+
+    def has_ever_failed(self) -> bool:
+        return self.has_failed() or bool(self.excluded) or self._roster.has_moved
 
     def suspects(self) -> set[int]:
         """The processes that may be dead."""
@@ -61,6 +65,8 @@ class Monitor:
         with self._lock:
             self._tend(is_settled=True)
             losses, self._losses = self._losses, []
+            if self._is_halted:
+                losses.append("a call timed out, and the group has not regrouped yet; check again")
             with contextlib.suppress(StateError):  # With no coordinator, there is no one to tell.
                 self._roster.rest()
             return [*losses, *self._standing_complaints(is_settled=True)]
@@ -79,6 +85,7 @@ class Monitor:
         self._roster.request(caller, excluded, self.has_failed())
         self._asked_out = not self.circle.local(excluded)
         self._losses.clear()
+        self._is_halted = False
 
     def close(self) -> None:
         """Logs what has not been yet. The calls have ended."""
@@ -95,9 +102,18 @@ class Monitor:
             try:
                 self._recover_if_due(is_settled)
             except RuntimeError as error:
+                self._is_halted = False
                 with contextlib.suppress(RuntimeError):  # A device that has failed runs nothing.
                     self._roster.give_up(str(error))
+        if (skips := self._count_skips()) > self._skips:
+            self._skips = skips
+            text = "a call was given a plan that had failed on some rank, and gave NaN; plan again"
+            self._losses += [text] * (text not in self._losses)
+            self._log_new([text])
         self._log_new(self._standing_complaints(is_settled))
+
+    def _count_skips(self) -> int:
+        return sum(endpoint.skips() for endpoint in self.circle.endpoints.values())
 
     def _faults(self) -> dict[int, Fault]:
         local = self.circle.local(self.excluded).items()

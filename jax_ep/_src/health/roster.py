@@ -36,6 +36,8 @@ class Roster:
         self.epoch = 0
         # Why the local ranks have been stopped, if a change has failed halfway.
         self.trouble = ""
+        # Whether the group has ever left its first buffer, as it does after a fault.
+        self.has_moved = False
 
     @property
     def excluded(self) -> frozenset[int]:
@@ -60,6 +62,7 @@ class Roster:
         if not circle.local(wish) and self.excluded == set(wish):
             return
         self._board.post("quiet", jax.process_index(), False)
+        last = self._verdict
         verdict = self._vote(
             Report(wish, has_fault),
             circle.processes(wish),
@@ -69,7 +72,9 @@ class Roster:
         if verdict.error or verdict.resume_at or list(verdict.excluded) != wish:
             other = f"met another change, which left the ranks {list(verdict.excluded)} excluded"
             raise StateError(f"{caller}() {verdict.error or other}")
-        self._begin(verdict, circle.timeout)
+        # A put may still be on its way to the buffer that has just been left.
+        spares = [i for i, writers in enumerate(verdict.writers[: circle.ready]) if not writers]
+        self._begin(verdict, circle.timeout, set(spares) - {last.buffer})
         self.rest()
 
     def recover(self, timed_out: Collection[int]) -> Verdict | None:
@@ -132,12 +137,13 @@ class Roster:
     def _adopt(self, verdict: Verdict) -> None:
         circle = self._circle
         self._round, self._verdict = self._round + 1, verdict
+        self.has_moved |= verdict.buffer != 0
         for rank in self.excluded & circle.endpoints.keys():
             circle.endpoints[rank].stop()
         if not verdict.error:
             self.epoch = self._round
 
-    def _begin(self, verdict: Verdict, seconds: float) -> None:
+    def _begin(self, verdict: Verdict, seconds: float, spares: Collection[int] = ()) -> None:
         circle, folder = self._circle, f"addresses/{self._round}"
         local = circle.local(self.excluded)
         if not local:
@@ -145,7 +151,9 @@ class Roster:
         self.trouble = ""
         try:
             self._absentees(sorted(circle.processes() - circle.processes(self.excluded)))
-            addresses = self._trade_addresses(folder, local, verdict, seconds)
+            for rank, buffer in itertools.product(local, spares):
+                circle.prepare(rank, buffer, is_spare=True)
+            addresses = self._trade_addresses(folder, local, verdict.buffer, seconds)
             for rank, endpoint in local.items():
                 membership = circle.membership(rank, verdict.buffer, addresses)
                 if verdict.resume_at:
@@ -157,16 +165,11 @@ class Roster:
             raise StateError(self.trouble) from None
 
     def _trade_addresses(
-        self, folder: str, local: Collection[int], verdict: Verdict, seconds: float
+        self, folder: str, local: Collection[int], buffer: int, seconds: float
     ) -> dict[int, str]:
-        circle = self._circle
-        free = [i for i, writers in enumerate(verdict.writers[: circle.ready]) if not writers]
         try:
-            # During a recovery a call is waiting, and the spare ones must wait for a request.
-            for rank, buffer in itertools.product(local, [] if verdict.resume_at else free):
-                circle.prepare(rank, buffer)
             mine: dict[str, Any] = {
-                "addresses": [[rank, circle.prepare(rank, verdict.buffer)] for rank in local]
+                "addresses": [[r, self._circle.prepare(r, buffer)] for r in local]
             }
         except RuntimeError as error:
             mine = {"error": str(error)}

@@ -115,7 +115,9 @@ def on_timeout(
             f"has met the same ranks {_MOST_TRIES} times in one call; check the links between them"
         )
     # A rank's calls run in order, so one that has entered the last epoch is done with those before.
-    moved_on = [rank for rank, (entered, *_) in kept.items() if entered >= last.began_at]
+    # Across nodes it must have passed a gate there too, or its old puts may be held up on a link.
+    least = last.began_at + (max(circle.nodes) > 0)
+    moved_on = [rank for rank, (entered, *_) in kept.items() if entered >= least]
     done = circle.processes() - circle.processes(moved_on)
     verdict = _with_buffer(circle, last, sorted(excluded), set(quiet), done, may_stay=False)
     if verdict.error:
