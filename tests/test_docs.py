@@ -83,8 +83,7 @@ def check_migrating(names):
     layers = [name for name in names if name.endswith("_layer")]
     assert len(layers) == 4
     for name in layers:
-        compiled = names[name].lower(*arguments).compile({"xla_backend_optimization_level": 0})
-        y, *_ = jax.tree.leaves(compiled(*arguments))
+        y, *_ = jax.tree.leaves(names[name](*arguments))
         is_fp8 = name == "decode_layer"
         assert_is_the_dense_layer(y, arguments, 0.05 if is_fp8 else 1e-5)
 
@@ -92,10 +91,18 @@ def check_migrating(names):
 CHECKS = {README: check_readme, ROOT / "docs/migrating.md": check_migrating}
 
 
+@pytest.fixture
+def quick_compiles():
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p in CHECKS or any(map(is_python, blocks(p)))], ids=name_of
 )
-def test_the_code_runs_and_gives_what_the_page_says(page):
+def test_the_code_runs_and_gives_what_the_page_says(page, quick_compiles):
     names = {"__name__": "__main__"}
     with jax.set_mesh(None):  # Undoes a page's own.
         run_page(page, names)
