@@ -10,13 +10,13 @@ from jax_ep._src.api import (
     plan,
     plan_and_dispatch,
 )
+from jax_ep._src.balancing.placement import Placement, balance
 from jax_ep._src.errors import Error
 from jax_ep._src.exclusion import exclude, include
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.moe import moe
-from jax_ep._src.placement import Placement, balance
+from jax_ep._src.matmuls.ragged_dot import ragged_dot
 from jax_ep._src.plan import Plan
-from jax_ep._src.ragged_dot import ragged_dot
 from jax_ep._src.runtime import check, finalize, info, init
 from jax_ep._src.tally import stats
 

@@ -35,7 +35,7 @@ needs_nvshmem = needs(
 
 
 def run_without_gpu(code, status=0):
-    code = f"import sys; from jax_ep._src import native, nvshmem\n{code}"
+    code = f"from jax_ep._src import native; from jax_ep._src.connect import nvshmem\n{code}"
     return run(
         sys.executable, "-c", code, status=status, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES=""
     )

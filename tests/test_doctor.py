@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import jax_ep
-from jax_ep._src import cli, driver, native, nvshmem, topology
+from jax_ep._src import cli, driver, native
+from jax_ep._src.connect import nvshmem, topology
 from jax_ep._src.doctor import hardware
 from jax_ep._src.errors import StateError
 from jax_ep._src.launch import gpus

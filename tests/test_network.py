@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_ep
-from jax_ep._src import native, nvshmem, topology
+from jax_ep._src import native
+from jax_ep._src.connect import nvshmem, topology
 from tests.job import AXIS, Job, dense_round_trip, make_mesh, round_trip, round_trip_inputs
 
 

@@ -11,7 +11,8 @@ import pytest
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src import native, settings, topology
+from jax_ep._src import native
+from jax_ep._src.connect import settings, topology
 from tests.commands import run
 from tests.job import AXIS, Job, make_mesh
 

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jax_ep._src import bootstrap, compat
-from jax_ep._src import settings as settings_lib
-from jax_ep._src.connection import Connection, disconnect
+from jax_ep._src import compat
+from jax_ep._src.connect import bootstrap
+from jax_ep._src.connect import settings as settings_lib
+from jax_ep._src.connect.connection import Connection, disconnect
+from jax_ep._src.connect.settings import Settings
 from jax_ep._src.errors import ArgumentError, StateError
 from jax_ep._src.group import AxisName, Group, MeshShape, parse_axes
 from jax_ep._src.health import endpoints, leaving
 from jax_ep._src.health.monitor import Monitor
-from jax_ep._src.settings import Settings
 
 _log = logging.getLogger("jax_ep")
 _lock = threading.RLock()

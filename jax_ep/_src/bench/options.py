@@ -8,8 +8,8 @@ from typing import Any
 from jax_ep._src.bench import routing
 from jax_ep._src.bench.cases import CASES
 from jax_ep._src.bench.routing import Shape
+from jax_ep._src.connect.settings import BACKENDS
 from jax_ep._src.errors import ArgumentError
-from jax_ep._src.settings import BACKENDS
 
 # H, E, K and the width of an expert.
 _MODELS = {

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jax_ep._src import topology
 from jax_ep._src.bench.peers import from_all
+from jax_ep._src.connect import topology
 
 _LOOPS = 5
 # Long enough that the ranks' uneven start does not show.

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from jax_ep._src import topology
+from jax_ep._src.connect import topology
 from jax_ep._src.doctor import hardware, software, trial
 from jax_ep._src.doctor.report import Report
 from jax_ep._src.doctor.trial import Job

@@ -7,7 +7,8 @@ import re
 import jax
 import jaxlib.version
 
-from jax_ep._src import native, nvshmem
+from jax_ep._src import native
+from jax_ep._src.connect import nvshmem
 from jax_ep._src.doctor.report import Report
 from jax_ep._src.errors import StateError
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src import nvshmem, settings, topology
+from jax_ep._src.connect import nvshmem, settings, topology
 from jax_ep._src.doctor.report import Report
 from jax_ep._src.launch import gpus
 

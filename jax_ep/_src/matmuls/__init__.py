@@ -1,1 +1,1 @@
-"""The grouped matmuls behind `ragged_dot`. None of the kernels is ours."""
+"""`ragged_dot`, and the grouped matmuls behind it. None of the kernels is ours."""

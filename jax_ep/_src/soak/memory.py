@@ -6,7 +6,7 @@ import pathlib
 from typing import Any
 
 import jax_ep
-from jax_ep._src import topology
+from jax_ep._src.connect import topology
 from jax_ep._src.driver import Driver
 
 # Allocators take memory in steps, and other threads open a file now and then.

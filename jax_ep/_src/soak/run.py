@@ -14,10 +14,10 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 import jax_ep
-from jax_ep._src import topology
 from jax_ep._src.bench.harness import UNTUNED
 from jax_ep._src.bench.peers import from_all, show
 from jax_ep._src.bench.workload import AXIS
+from jax_ep._src.connect import topology
 from jax_ep._src.errors import ArgumentError, StateError
 from jax_ep._src.soak import memory, schedule, trip
 from jax_ep._src.soak.schedule import Shape

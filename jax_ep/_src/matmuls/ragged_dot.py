@@ -54,17 +54,17 @@ def ragged_dot(
     """Multiplies each group of rows by its own matrix.
 
     Args:
-        rows: `[C, K]`, in groups from row 0. Rows past the last group may hold anything.
-        w: `[L, K, N]`.
-        group_sizes: `[L]` integers, such as `plan.group_sizes`. Any may be zero.
-        zero_tail: whether rows past the last group are zero in the result and in the gradient of
-            `rows`. Otherwise they may be left unwritten.
-        implementation: "pallas", "tokamax", "lax", or "auto", which warns once if a GPU has to
-            take "lax".
-        num_sms: the most SMs that the Hopper kernels take.
+      rows: `[C, K]`, in groups from row 0. Rows past the last group may hold anything.
+      w: `[L, K, N]`.
+      group_sizes: `[L]` integers, such as `plan.group_sizes`. Any may be zero.
+      zero_tail: whether rows past the last group are zero in the result and in the gradient of
+        `rows`. Otherwise they may be left unwritten.
+      implementation: "pallas", "tokamax", "lax", or "auto", which warns once if a GPU has to
+        take "lax".
+      num_sms: the most SMs that the Hopper kernels take.
 
     Returns:
-        `[C, N]`, in the dtype that `rows` and `w` promote to.
+      `[C, N]`, in the dtype that `rows` and `w` promote to.
     """
     rows, w = checks.array("rows", rows), checks.array("w", w)
     group_sizes = checks.array("group_sizes", group_sizes)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_ep._src import nvshmem, rendezvous
+from jax_ep._src import rendezvous
 from jax_ep._src.board import Board
+from jax_ep._src.connect import nvshmem
+from jax_ep._src.connect.settings import Settings
 from jax_ep._src.errors import StateError
 from jax_ep._src.group import Group
 from jax_ep._src.health.monitor import Monitor
-from jax_ep._src.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_ep._src import native
+from jax_ep._src.connect.settings import Settings
 from jax_ep._src.errors import StateError
-from jax_ep._src.settings import Settings
 
 # Left to XLA's kernels and NCCL's, which may have to run while ours wait for a peer.
 _SPARE_SMS = 4

@@ -13,15 +13,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_ep._src import native, nvshmem, rendezvous, topology
+from jax_ep._src import native, rendezvous
 from jax_ep._src.board import Board, LocalBoard
-from jax_ep._src.connection import Connection, disconnect
+from jax_ep._src.connect import nvshmem, topology
+from jax_ep._src.connect.connection import Connection, disconnect
+from jax_ep._src.connect.settings import Settings
 from jax_ep._src.errors import ArgumentError, StateError
 from jax_ep._src.group import positions_by_group
 from jax_ep._src.health.circle import Circle
 from jax_ep._src.health.monitor import Monitor
 from jax_ep._src.rendezvous import StepError
-from jax_ep._src.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

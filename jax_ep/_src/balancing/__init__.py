@@ -1,0 +1,1 @@
+"""`balance` and `Placement`. docs/moe.md is the user's view."""
