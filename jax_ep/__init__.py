@@ -17,8 +17,8 @@ from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.moe import moe
 from jax_ep._src.matmuls.ragged_dot import ragged_dot
 from jax_ep._src.plan import Plan
-from jax_ep._src.runtime import check, finalize, info, init
-from jax_ep._src.tally import stats
+from jax_ep._src.runtime import finalize, init
+from jax_ep._src.status import check, info, stats
 
 __all__ = [
     "Error",

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jax_ep
-from jax_ep._src import runtime
+from jax_ep._src import registry
 from tests.job import AXIS, Job
 from tests.stablehlo import Program
 
@@ -30,10 +30,10 @@ def lower(monkeypatch):
 
     def lower(function, ranks=2, platform="cuda"):
         job = Job("host", ranks)
-        group = dataclasses.replace(runtime._connections[0].group, backend="cuda")
+        group = dataclasses.replace(registry.connections[0].group, backend="cuda")
         x = jax.ShapeDtypeStruct((ranks, 8, 8), jnp.float32)
         with monkeypatch.context() as patch:
-            patch.setattr(runtime, "current_group", lambda *_: group)
+            patch.setattr(registry, "current_group", lambda *_: group)
             traces = [
                 job.jit(functools.partial(function, ep)).trace(x, x) for ep in (jax_ep, WHOLE)
             ]

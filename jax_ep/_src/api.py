@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep._src import checks, operands, parcels, runtime
+from jax_ep._src import checks, operands, parcels, registry
 from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.fp8 import Fp8
@@ -48,7 +48,7 @@ def plan(
       expert_capacity: n, in place of `capacity`, for the batched layout: rows are `[L, n, ...]`,
         and each expert keeps its first n. A multiple of `align`.
     """
-    group = runtime.current_group("plan", axis_name)
+    group = registry.current_group("plan", axis_name)
     ids, spec = operands.ids_and_spec(
         expert_ids, group, num_experts, capacity, align, expert_capacity
     )
@@ -133,7 +133,7 @@ def plan_and_dispatch(
     The tokens set out with the ids, and don't wait for the plan. Of a pytree that takes several
     exchanges, the one with the first leaf does.
     """
-    group = runtime.current_group("plan_and_dispatch", axis_name)
+    group = registry.current_group("plan_and_dispatch", axis_name)
     ids, spec = operands.ids_and_spec(
         expert_ids, group, num_experts, capacity, align, expert_capacity
     )

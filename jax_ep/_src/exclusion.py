@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_ep._src import checks, runtime
+from jax_ep._src import checks, registry
 from jax_ep._src.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.group import AxisName, positions_by_group
 from jax_ep._src.health import verdicts
@@ -43,7 +43,7 @@ def include(ranks: Ranks = None, *, axis_name: AxisName | None = None) -> None:
 def _change(
     caller: str, ranks: Ranks, axis_name: Any, change: Callable[[Set[int], Set[int]], Set[int]]
 ) -> None:
-    with runtime.settled(caller) as connections, contextlib.ExitStack() as held:
+    with registry.settled(caller) as connections, contextlib.ExitStack() as held:
         is_all = caller == "include" and ranks is None
         devices = set() if is_all else _devices(caller, ranks, axis_name)
         wishes = []
@@ -65,13 +65,13 @@ def _devices(caller: str, ranks: Ranks, axis_name: Any) -> set[Any]:
     devices = set()
     for one in ranks if is_several and not _is_scalar(ranks) else [ranks]:
         if isinstance(one, jax.Device):
-            if not any(one in mesh.devices for mesh, _ in runtime.meshes(caller)):
+            if not any(one in mesh.devices for mesh, _ in registry.meshes(caller)):
                 raise ArgumentError(f"ranks has {one}, which is in no mesh that init() was given")
             devices.add(one)
         elif isinstance(one, bool) or not (isinstance(one, numbers.Integral) or _is_scalar(one)):
             raise ArgumentTypeError(f"ranks has {one!r}; pass whole numbers or jax.Devices")
         else:
-            connection = runtime.connection_for(caller, axis_name)
+            connection = registry.connection_for(caller, axis_name)
             groups = positions_by_group(connection.mesh, connection.group.axes)
             rank = checks.integer("rank", int(one), 0, groups.shape[1] - 1)
             devices.update(connection.mesh.devices.flat[groups[:, rank]])

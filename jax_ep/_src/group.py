@@ -37,9 +37,14 @@ class Group:
         return math.prod(size for _, size in self.mesh_shape)
 
 
+def as_axes(axis_name: Any) -> tuple[Any, ...]:
+    """Unchecked."""
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
 def parse_axes(axis_name: Any, mesh_axes: tuple[str, ...]) -> tuple[str, ...]:
     """`axis_name` as a tuple of distinct axes of the mesh."""
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    axes = as_axes(axis_name)
     if not all(isinstance(axis, str) for axis in axes):
         raise ArgumentTypeError(
             f"axis_name is {axis_name!r}; pass the name of a mesh axis, or a tuple of names"

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep._src import checks, compat, native, runtime
+from jax_ep._src import checks, compat, native, registry
 from jax_ep._src.backends.base import Array, PlanSpec
 from jax_ep._src.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.group import Group
@@ -91,7 +91,7 @@ def group_of(caller: str, plan: Any) -> Group:
     """The group of a plan that the user hands back."""
     if not isinstance(plan, Plan):
         raise ArgumentTypeError(f"plan is a {type(plan).__name__}; pass what jax_ep.plan returned")
-    group = runtime.current_group(caller, plan._axes)
+    group = registry.current_group(caller, plan._axes)
     leaves = (plan._row_of, plan._rank_of, plan._gaps, plan.row_expert)
     row_of, rank_of, gaps, row_expert = arrays = [checks.array("plan", leaf) for leaf in leaves]
     if (

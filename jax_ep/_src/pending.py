@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jax_ep._src import runtime
+from jax_ep._src import registry
 from jax_ep._src.backends.base import Array
 from jax_ep._src.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.group import Group
@@ -50,7 +50,7 @@ def finish(call: str, pending: Any) -> Any:
             f"pending comes from {pending._call}_start, but {call}_finish takes what {call}_start "
             f"returned; pass it to {pending._call}_finish"
         )
-    group = runtime.current_group(f"{call}_finish", pending._axes)
+    group = registry.current_group(f"{call}_finish", pending._axes)
     if (shapes := _shapes(pending._results)) != pending._shapes:
         raise ArgumentError(
             f"pending holds the shapes {shapes} but {call}_start gave it {pending._shapes}; "

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._src import runtime
+from jax_ep._src import registry, status
 from tests import oracle
 from tests.job import (
     AXIS,
@@ -88,9 +88,9 @@ def test_a_token_crosses_to_a_node_once_each_way(backend):
     x, _, weights = round_trip_inputs(job, tokens, hidden, top_k=4)
 
     def sent(ids):
-        before = runtime.bytes_between_nodes()
+        before = status.bytes_between_nodes()
         job.run(lambda *inputs: round_trip(*inputs, experts), x, ids, weights)
-        return sum(from_all(runtime.bytes_between_nodes() - before))
+        return sum(from_all(status.bytes_between_nodes() - before))
 
     ids = job.ids(tokens, 4, experts)
     rank = oracle.plan(ids, experts).rank
@@ -111,7 +111,7 @@ def test_calls_of_every_size_use_every_queue_pair(backend, tokens):
     job = Job(backend, max_tokens=2000, queue_pairs=4)
     assert jax_ep.info().queue_pairs == 4
     job.run(round_trip, *round_trip_inputs(job, tokens))
-    for endpoint in runtime._connections[0].endpoints:
+    for endpoint in registry.connections[0].endpoints:
         by_channel, by_queue = endpoint.traffic()
         shares = [sum(by_channel[queue::4]) for queue in range(4)]
         assert min(shares) > 0.05 * sum(shares)

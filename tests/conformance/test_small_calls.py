@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_ep
-from jax_ep._src import runtime
+from jax_ep._src import status
 from jax_ep._src.bench import profile
 from tests import oracle
 from tests.job import AXIS, Job, round_trip, round_trip_inputs, send
@@ -45,9 +45,9 @@ def test_a_token_crosses_to_a_rank_once_each_way(backend, tokens):
         pytest.skip("needs kernels that count, and one node")
     job = Job(backend, min(8, jax.device_count()), max_tokens=1100)
     x, ids, weights = round_trip_inputs(job, tokens, hidden=16, top_k=4)
-    before = runtime.bytes_between_ranks()
+    before = status.bytes_between_ranks()
     job.run(round_trip, x, ids, weights)
-    moved = runtime.bytes_between_ranks() - before
+    moved = status.bytes_between_ranks() - before
     rank = oracle.plan(ids, 8).rank
     visits = [(rank == to).any(2) & (np.arange(job.size) != to)[:, None] for to in job.local]
     assert moved == 2 * np.sum(visits) * x[0, 0].nbytes

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jax_ep
-from jax_ep._src import runtime
+from jax_ep._src import status
 from jax_ep._src.bench.cases import Case
 from jax_ep._src.bench.peers import from_all
 from jax_ep._src.bench.workload import Workload
@@ -21,14 +21,14 @@ def least(work: Workload, case: Case) -> dict[str, float]:
     """For each border that the job has, if a token crosses once to each place that wants it."""
     places = {"ranks": list(range(work.ranks))} if work.ranks > 1 else {}
     if spans_nodes():
-        places["nodes"] = runtime.nodes_of_ranks()
+        places["nodes"] = status.nodes_of_ranks()
     return {border: work.crossings(places[border]) * sum(case.sent) for border in places}
 
 
 def _counters() -> np.ndarray:
     """Those of all processes. A rank may be counted for a peer's call, so all must have ended."""
     from_all()
-    mine = (runtime.bytes_between_ranks(), runtime.bytes_between_nodes())
+    mine = (status.bytes_between_ranks(), status.bytes_between_nodes())
     return np.sum(from_all(mine), 0)
 
 

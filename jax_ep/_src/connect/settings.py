@@ -39,6 +39,11 @@ class Settings:
     def row_bytes(self) -> int:
         return self.hidden * jax.numpy.dtype(self.dtype).itemsize
 
+    @property
+    def recovers(self) -> bool:
+        """Whether the group goes on by itself after a timeout."""
+        return self.on_timeout == "exclude"
+
     def group(self, backend: str) -> Group:
         return Group(backend, self.mesh_shape, self.axis_name, self.max_tokens, self.top_k)
 

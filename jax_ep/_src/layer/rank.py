@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jax_ep._src import api, checks, compat, operands, runtime
+from jax_ep._src import api, checks, compat, operands, registry
 from jax_ep._src.backends.base import Array
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.group import Group
@@ -44,7 +44,7 @@ class Layer:
         return y.reshape(*shape, *y.shape[1:])
 
     def _on_tokens(self, params: Tree, x: Tree, ids: Array, weights: Array | None) -> Array:
-        group = runtime.current_group("moe", self.axes)
+        group = registry.current_group("moe", self.axes)
         options: dict[str, Any] = {"num_experts": self.experts, "align": self.align}
         # The transpose of this cast sums the gradients over the data axes: once, after all rounds.
         params = jax.tree.map(lambda leaf: operands.varying(group, ids, leaf)[1], params)

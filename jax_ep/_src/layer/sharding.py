@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_ep._src import runtime
+from jax_ep._src import registry
 from jax_ep._src.backends.base import Array
 from jax_ep._src.errors import ArgumentError, ArgumentTypeError, StateError
-from jax_ep._src.group import parse_axes
+from jax_ep._src.group import as_axes
 
 AnyMesh = Mesh | AbstractMesh
 Tree = Any
@@ -21,7 +21,7 @@ def find_mesh(
     mesh: Any, axis_name: Any, arrays: Sequence[Array]
 ) -> tuple[AnyMesh, tuple[str, ...]]:
     """The mesh, and its expert axes."""
-    known = runtime.meshes("moe")
+    known = registry.meshes("moe")
     context = jax.sharding.get_abstract_mesh()
     if context.manual_axes:
         raise StateError(
@@ -33,7 +33,7 @@ def find_mesh(
         seen = (context, *(jax.typeof(array).sharding.mesh for array in arrays))
         mesh = next((one for one in seen if not one.empty), None)
     if mesh is None:
-        named = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+        named = as_axes(axis_name)
         mesh, *others = [one for one, axes in known if axes == named] or [known[0][0]]
         if others:
             raise ArgumentError(
@@ -42,14 +42,7 @@ def find_mesh(
             )
     if not isinstance(mesh, AnyMesh) or mesh.empty:
         raise ArgumentTypeError(f"mesh is {mesh!r}; pass the mesh that init() was given, or None")
-    axes = parse_axes(axis_name, mesh.axis_names)
-    if not any((one.shape_tuple, its) == (mesh.shape_tuple, axes) for one, its in known):
-        listed = "; ".join(f"{its} of {dict(one.shape)}" for one, its in known)
-        raise ArgumentError(
-            f"axis_name is {axes} of the mesh {dict(mesh.shape)}, but init() was given {listed}; "
-            "call init() for this mesh and axis too"
-        )
-    return mesh, axes
+    return mesh, registry.group_on(mesh, axis_name).axes
 
 
 def axes_of(entries: Iterable[Any]) -> tuple[str, ...]:
