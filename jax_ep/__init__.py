@@ -16,16 +16,20 @@ from jax_ep._src.exclusion import exclude, include
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.moe import moe
 from jax_ep._src.matmuls.ragged_dot import ragged_dot
+from jax_ep._src.pending import Pending
 from jax_ep._src.plan import Plan
 from jax_ep._src.runtime import finalize, init
-from jax_ep._src.status import check, info, stats
+from jax_ep._src.status import Info, Stats, check, info, stats
 
 __all__ = [
     "Error",
     "Fp8",
+    "Info",
+    "Pending",
     "Placement",
     "Plan",
     "Quantized",
+    "Stats",
     "balance",
     "check",
     "combine",

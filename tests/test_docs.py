@@ -163,6 +163,14 @@ def test_the_readme_lists_every_page():
     assert {name_of(page) for page in PAGES[1:]} <= set(listed)
 
 
+def test_the_types_that_calls_return_are_exported():
+    calls = [value for name in jax_ep.__all__ if inspect.isfunction(value := getattr(jax_ep, name))]
+    kinds = [inspect.signature(call).return_annotation for call in calls]
+    assert {kind.__name__ for kind in kinds if dataclasses.is_dataclass(kind)} <= set(
+        jax_ep.__all__
+    )
+
+
 def test_the_reference_has_every_public_name_with_its_arguments_and_fields():
     def words_in_code(*pages):
         text = "".join(prose(ROOT / "docs" / page) for page in pages)

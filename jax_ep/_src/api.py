@@ -15,7 +15,7 @@ from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing
 from jax_ep._src.errors import ArgumentError
 from jax_ep._src.fp8 import Fp8
 from jax_ep._src.group import AxisName, Group
-from jax_ep._src.pending import Pending, finish
+from jax_ep._src.pending import Pending, begin, finish, unpack
 from jax_ep._src.plan import Plan
 from jax_ep._src.primitives import exchange, marks, planning
 
@@ -83,7 +83,7 @@ def dispatch(
       `x` with each leaf as `[C, ...]`, grouped by local expert; or as `[L, n, ...]` if the plan has
       an `expert_capacity`.
     """
-    return _dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=False).unpack()
+    return unpack(_dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=False))
 
 
 def combine(
@@ -111,7 +111,7 @@ def combine(
     Returns:
       `[T, ...]` in the dtype of `rows`.
     """
-    return _combine(rows, plan, weights, zero_tail, wire, addend, overlap=False).unpack()
+    return unpack(_combine(rows, plan, weights, zero_tail, wire, addend, overlap=False))
 
 
 def plan_and_dispatch(
@@ -205,7 +205,7 @@ def _dispatch(
     spec = _move_spec(plan, zero_tail, overlap)
     shipment = parcels.Shipment(x, weights, wire, quantize, routing.rank_of, group, spec)
     manifest = shipment.manifest(operands.row_axes(plan))
-    return Pending.of("dispatch", group, manifest, _send(shipment.parcels, routing, group))
+    return begin("dispatch", group, manifest, _send(shipment.parcels, routing, group))
 
 
 def _combine(
@@ -225,7 +225,7 @@ def _combine(
     if overlap:
         flat, scale, start = marks.opening(group, flat, scale, start)
     y = exchange.combine(routing, [(flat, scale)], start, group=group, spec=spec)
-    return Pending.of("combine", group, parcels.Manifest.of_array(leaf.form(), tokens), [[y]])
+    return begin("combine", group, parcels.Manifest.of_array(leaf.form(), tokens), [[y]])
 
 
 def _as_plan(arrays: Sequence[Array], group: Group, spec: PlanSpec) -> Plan:

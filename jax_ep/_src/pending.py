@@ -15,11 +15,13 @@ from jax_ep._src.primitives import marks
 
 _STATIC = {"static": True}
 
+Results = Sequence[Sequence[Array]]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """A call that has begun. It is a pytree of ordinary arrays, and holds no buffer state."""
+    """What a start returns, for its finish: a pytree of private arrays, with no buffer state."""
 
     _results: list[list[Array]]  # Of each exchange, as its primitive gave them.
     _call: str = dataclasses.field(metadata=_STATIC)
@@ -27,16 +29,17 @@ class Pending:
     _shapes: tuple[Any, ...] = dataclasses.field(metadata=_STATIC)
     _manifest: Manifest = dataclasses.field(metadata=_STATIC)
 
-    @classmethod
-    def of(
-        cls, call: str, group: Group, manifest: Manifest, results: Sequence[Sequence[Array]]
-    ) -> "Pending":
-        return cls(
-            [list(arrays) for arrays in results], call, group.axes, _shapes(results), manifest
-        )
 
-    def unpack(self) -> Any:
-        return self._manifest.unpack(self._results)
+def begin(call: str, group: Group, manifest: Manifest, results: Results) -> Pending:
+    """For a "dispatch" or a "combine" whose exchanges have given those results."""
+    return Pending(
+        [list(arrays) for arrays in results], call, group.axes, _shapes(results), manifest
+    )
+
+
+def unpack(pending: Pending) -> Any:
+    """The result of a whole call, which has no window to close."""
+    return pending._manifest.unpack(pending._results)
 
 
 def finish(call: str, pending: Any) -> Any:
@@ -59,5 +62,5 @@ def finish(call: str, pending: Any) -> Any:
     return pending._manifest.unpack([marks.closing(group, *arrays) for arrays in pending._results])
 
 
-def _shapes(results: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+def _shapes(results: Results) -> tuple[Any, ...]:
     return tuple(getattr(array, "shape", None) for arrays in results for array in arrays)

@@ -12,7 +12,7 @@ from jax_ep._src.group import AxisName
 from jax_ep._src.health import endpoints
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Info:
     """What `init` has set up.
 
@@ -33,7 +33,7 @@ class Info:
     excluded: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
     """Counts since `init` or the last reset, with a row for each of this process's N ranks.
 
@@ -60,11 +60,13 @@ def info() -> Info:
         for connection in registry.connections:
             held.update(dict.fromkeys(connection.settings.mesh_devices, connection.buffer_bytes))
         first = registry.connections[0]
-        num_sms = first.channels if first.group.backend == "cuda" else None
-        nodes = None if first.nodes is None else max(map(max, first.nodes)) + 1
-        excluded = tuple(sorted(set().union(*(monitor.excluded for monitor in first.monitors))))
         return Info(
-            first.group.backend, max(held.values()), num_sms, nodes, first.queue_pairs, excluded
+            backend=first.group.backend,
+            buffer_bytes=max(held.values()),
+            num_sms=first.channels if first.group.backend == "cuda" else None,
+            num_nodes=None if first.nodes is None else max(map(max, first.nodes)) + 1,
+            queue_pairs=first.queue_pairs,
+            excluded=tuple(sorted(set().union(*(monitor.excluded for monitor in first.monitors)))),
         )
 
 
@@ -104,11 +106,11 @@ def stats(*, axis_name: AxisName | None = None, reset: bool = False) -> Stats:
 
     experts = max((len(rows) for _, rows, _ in tallies), default=0)
     return Stats(
-        tuple(circle.devices[rank] for circle, rank in local),
-        np.array([rank for _, rank in local], np.int64),
-        table([waited for waited, _, _ in tallies], connection.group.ranks) / 1e9,
-        table([rows for _, rows, _ in tallies], experts),
-        np.array([excluded for _, _, excluded in tallies], np.int64),
+        devices=tuple(circle.devices[rank] for circle, rank in local),
+        ranks=np.array([rank for _, rank in local], np.int64),
+        wait_seconds=table([waited for waited, _, _ in tallies], connection.group.ranks) / 1e9,
+        expert_rows=table([rows for _, rows, _ in tallies], experts),
+        num_excluded=np.array([excluded for _, _, excluded in tallies], np.int64),
     )
 
 
