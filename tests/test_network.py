@@ -1,8 +1,10 @@
 """The path between nodes: the test network's teeth, settings, and the finding of nodes."""
 
+import ctypes
 import os
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -111,6 +113,19 @@ def test_nvshmem_is_left_alone_within_one_node(monkeypatch):
     Job("cuda")
     assert jax_ep.info().num_nodes == 1
     jax_ep.finalize()
+
+
+def test_nvshmem_is_loaded_and_started_once(monkeypatch, environment):
+    bindings, module, unique = mock.Mock(), mock.Mock(), ctypes.create_string_buffer(128)
+    bindings.uniqueid().ptr = ctypes.addressof(unique)
+    module.free_bytes.return_value, module.heap_allocate.return_value = 1 << 30, 4096
+    monkeypatch.setattr(nvshmem, "load", mock.Mock(return_value=(bindings, module)))
+    monkeypatch.setattr(nvshmem, "_session", None)
+    session = nvshmem.session(3, 10)
+    assert nvshmem.session(4, 10) is session
+    assert (session.module, session.queue_pairs, session.reach) == (module, 3, [{0}])
+    for step in (nvshmem.load, bindings.hostlib_init_attr, module.attach, module.heap_free):
+        step.assert_called_once()
 
 
 def test_a_heap_that_cannot_grow_is_refused_before_nvshmem_is_asked():

@@ -61,7 +61,7 @@ def connect(mesh: Mesh, settings: Settings) -> Connection:
                 f"backend={backend!r} cannot be used: {reason}. backend='xla' works anywhere"
             ) from None
         warnings.warn(f"jax-ep falls back to its slower xla backend: {reason}", stacklevel=4)
-    if settings.on_timeout == "exclude":
+    if settings.recovers:
         raise ArgumentError("on_timeout='exclude' needs the cuda or host backend, and this is xla")
     return Connection(settings, settings.group("xla"), mesh)
 
@@ -140,6 +140,13 @@ def _queue_pairs(settings: Settings, session: nvshmem.Session | None) -> int:
     return in_force
 
 
+def _key(name: str, settings: Settings, channels: int, nodes: list[list[int]], size: int) -> int:
+    """`Group.key`: a digest of all that a compiled call and its buffer must agree on."""
+    sizes = (settings.group(name), settings.row_bytes, channels, nodes, size)
+    text = repr((native.load(name).CALL_FORMAT, settings.recovers, *sizes))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+
 def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) -> Connection:
     """Allocates the buffers, and maps those of each node. `nodes[group][rank]` numbers them."""
     settings, timeout = site.settings, site.settings.timeout
@@ -147,13 +154,10 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     module = native.load(name)
     queues = _queue_pairs(settings, session) if np.any(nodes) else None
     channels, layout = topology.lay_out(name, settings, site.places, nodes, queues)
-    recovers = settings.on_timeout == "exclude"
-    sizes = (settings.group(name), settings.row_bytes, channels, nodes, layout.total_bytes)
-    digest = hashlib.sha256(repr((module.CALL_FORMAT, recovers, *sizes)).encode()).digest()
-    key = int.from_bytes(digest[:7], "little")
-    # NVSHMEM allocates only when all processes take part, so it cannot after one has failed.
-    buffers = 1 + settings.spare_buffers if session or queues else None
-    ready = 1 + settings.spare_buffers * recovers
+    key = _key(name, settings, channels, nodes, layout.total_bytes)
+    # The host's network keeps to the limit of NVSHMEM's, though it allocates when there is need.
+    buffers = settings.buffers_at_init(in_heap=True) if session or queues else None
+    ready = settings.buffers_at_init(in_heap=False)
     symmetric: list[int] = []
     circles: dict[int, Circle] = {}
 
@@ -164,18 +168,17 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
     def allocate(position: int, device: Any) -> list[str]:
         group, rank = find(position)
         peers = site.groups[group].tolist()
-        devices = list(site.mesh.devices.flat[peers])
         circle = Circle(
-            module,
-            {},
-            devices,
-            peers,
-            nodes[group],
-            queues or 1,
-            timeout,
-            buffers,
-            ready,
-            symmetric,
+            module=module,
+            endpoints={},
+            devices=list(site.mesh.devices.flat[peers]),
+            positions=peers,
+            nodes=nodes[group],
+            queues=queues or 1,
+            timeout=timeout,
+            buffers=buffers,
+            ready=ready,
+            symmetric=symmetric,
         )
         circle = circles.setdefault(group, circle)
         circle.endpoints[rank] = module.Endpoint.obtain(key, topology.ordinal(device), layout)
@@ -209,17 +212,18 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
 
     def watch(group: int, circle: Circle) -> Monitor:
         own = Board(f"{label}/{group}") if len(circle.processes()) > 1 else LocalBoard()
-        return Monitor(circle, own, functools.partial(board.post, "absent", group), recovers)
+        absentees = functools.partial(board.post, "absent", group)
+        return Monitor(circle, own, absentees, settings.recovers)
 
     return Connection(
-        settings,
-        dataclasses.replace(settings.group(site.backend), module=name, key=key),
-        site.mesh,
-        channels,
-        layout.total_bytes * max(1, len(symmetric)),
-        nodes,
-        queues and min(queues, channels),
-        tuple(watch(group, circles[group]) for group in sorted(circles)),
-        (session, symmetric[0]) if session else None,
-        board,
+        settings=settings,
+        group=dataclasses.replace(settings.group(site.backend), module=name, key=key),
+        mesh=site.mesh,
+        channels=channels,
+        first_bytes=layout.total_bytes * max(1, len(symmetric)),
+        nodes=nodes,
+        queue_pairs=queues and min(queues, channels),
+        monitors=tuple(watch(group, circles[group]) for group in sorted(circles)),
+        heap=(session, symmetric[0]) if session else None,
+        board=board,
     )

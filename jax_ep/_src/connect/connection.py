@@ -22,7 +22,7 @@ class Connection:
     group: Group
     mesh: Mesh
     channels: int = 0
-    first_bytes: int = 0  # What `init` took on each rank.
+    first_bytes: int = 0  # The first buffer's, or in NVSHMEM's heap those of all.
     nodes: list[list[int]] | None = None  # For each group, the node of each rank.
     queue_pairs: int | None = None
     monitors: tuple[Monitor, ...] = ()  # Of the groups that this process has a rank in.

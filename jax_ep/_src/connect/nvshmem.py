@@ -31,7 +31,6 @@ _DEFAULTS = {
     "NVSHMEM_DISABLE_NVLS": "1",
 }
 
-
 # NVSHMEM's heap grows in steps of this size, unless NVSHMEM_CUMEM_GRANULARITY says otherwise.
 _HEAP_STEP = 512 << 20
 
@@ -139,9 +138,13 @@ def load(gpus: int | None = None) -> tuple[Any, ModuleType]:
 
 def _start(queue_pairs: int | None, timeout: float) -> Session:
     device = jax.local_devices()[0].local_hardware_id
+    bindings: Any = None
+    module: Any = None
 
-    def check_ready() -> None:
-        load()[1].describe(device)
+    def load_here() -> None:
+        nonlocal bindings, module
+        bindings, module = load()
+        module.describe(device)
 
     def make_id() -> str:
         unique = bindings.uniqueid()
@@ -158,8 +161,7 @@ def _start(queue_pairs: int | None, timeout: float) -> Session:
         bindings.hostlib_init_attr(bindings.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
         module.attach(device, me, processes)
 
-    rendezvous.on_every_process(check_ready, timeout)
-    bindings, module = load()
+    rendezvous.on_every_process(load_here, timeout)
     fill_environment(queue_pairs)
     started = Session(module, device, queue_pairs_in_force(queue_pairs))
     started.require_room(1, 1, timeout)

@@ -44,6 +44,14 @@ class Settings:
         """Whether the group goes on by itself after a timeout."""
         return self.on_timeout == "exclude"
 
+    def buffers_at_init(self, in_heap: bool) -> int:
+        """A rank's, with the spare ones that it could not take later.
+
+        NVSHMEM's heap grows only when all processes take part, and a recovery cannot wait for the
+        device.
+        """
+        return 1 + self.spare_buffers if in_heap or self.recovers else 1
+
     def group(self, backend: str) -> Group:
         return Group(backend, self.mesh_shape, self.axis_name, self.max_tokens, self.top_k)
 
@@ -67,8 +75,7 @@ def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
         )
     if not isinstance(given["backend"], str) or given["backend"] not in BACKENDS:
         raise ArgumentError(f"backend is {given['backend']!r}; pass one of {BACKENDS}")
-    if not isinstance(given["on_timeout"], str) or given["on_timeout"] not in ("fail", "exclude"):
-        raise ArgumentError(f"on_timeout is {given['on_timeout']!r}; pass 'fail' or 'exclude'")
+    checks.one_of("on_timeout", given["on_timeout"], ("fail", "exclude"))
     limits = native.limits()
     settings = Settings(
         mesh_shape=tuple(mesh.shape_tuple),

@@ -118,8 +118,7 @@ def lay_out(
     """The channels, and the layout of one buffer in that native module."""
     channels = count_channels("host" if module == "host" else "cuda", settings, places, queues)
     sizes = (settings.max_tokens, settings.top_k, settings.row_bytes)
-    is_gated = settings.on_timeout == "exclude"
-    return channels, native.load(module).Layout(nodes, channels, *sizes, is_gated)
+    return channels, native.load(module).Layout(nodes, channels, *sizes, settings.recovers)
 
 
 def is_local(device: Any) -> bool:

@@ -92,8 +92,7 @@ def show_buffer(report: Report, backend: str, device: Any, job: Job) -> None:
     places = [dataclasses.replace(place, gpu=str(rank)) for rank in range(job.ranks)]
     queues = nvshmem.queue_pairs_in_force(None) if job.crosses_nodes else None
     channels, layout = topology.lay_out(backend, given, places, [job.nodes], queues)
-    # NVSHMEM's heap holds the spare buffers from the start.
-    count = 1 + given.spare_buffers if queues and backend == "cuda" else 1
+    count = given.buffers_at_init(in_heap=job.crosses_nodes and backend == "cuda")
     report.fact("buffer", f"{count * layout.total_bytes:,} bytes a rank, outside XLA's pool")
     if backend == "cuda":
         report.fact("SMs a kernel", f"{channels} of {place.sms}")
