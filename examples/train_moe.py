@@ -112,9 +112,8 @@ def losses(apply_experts: Experts, params: Params, batch: Array) -> tuple[Array,
         x += attend(layer, normalise(x))
         tokens = normalise(x)
         ids, weights, penalty = route(layer, tokens)
-        x += apply_experts(layer["experts"], tokens.reshape(-1, HIDDEN), ids, weights).reshape(
-            x.shape
-        )
+        y = apply_experts(layer["experts"], tokens.reshape(-1, HIDDEN), ids, weights)
+        x += y.reshape(x.shape)
         penalties.append(penalty)
     logits = normalise(x) @ params["head"]
     entropy = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
@@ -130,7 +129,7 @@ def sharded_losses(mesh: Mesh, wire: str, params: Params, batch: Array) -> tuple
 
     @jax.shard_map(mesh=mesh, in_specs=(specs, P(AXES)), out_specs=P())
     def on_each_rank(params: Params, batch: Array) -> tuple[Array, Array]:
-        # ragged_dot wants its operands to vary over the same axes.
+        # lax.ragged_dot wants its operands to vary over the same axes.
         params = lax.pcast(params, "data", to="varying")
         return lax.pmean(losses(functools.partial(sparse_experts, wire), params, batch), AXES)
 

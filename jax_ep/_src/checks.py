@@ -48,6 +48,13 @@ def array(name: str, value: Any) -> jax.Array:
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}; pass an array") from None
 
 
+def integers(name: str, value: Any) -> jax.Array:
+    found = array(name, value)
+    if not jnp.issubdtype(found.dtype, jnp.integer):
+        raise ArgumentTypeError(f"{name} has dtype {found.dtype}; cast it to an integer type")
+    return found
+
+
 def dtype(name: str, value: Any) -> np.dtype:
     try:
         return jnp.dtype(value)

@@ -29,7 +29,7 @@ def _require_room(name: str, group: Group, tokens: int, top_k: int) -> None:
         )
 
 
-def _slab(expert_capacity: Any, capacity: Any, align: int, local: int) -> int:
+def _expert_rows(expert_capacity: Any, capacity: Any, align: int, local: int) -> int:
     if capacity is not None:
         raise ArgumentError(
             "both capacity and expert_capacity are given; pass capacity for rows [C, ...], or "
@@ -51,20 +51,18 @@ def ids_and_spec(
     limits = native.limits()
     experts = checks.integer("num_experts", num_experts, 1, limits.MAX_EXPERTS)
     align = checks.integer("align", align, 1)
-    ids = checks.array("expert_ids", expert_ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ArgumentTypeError(f"expert_ids has dtype {ids.dtype}; cast it to an integer type")
+    ids = checks.integers("expert_ids", expert_ids)
     if ids.ndim != 2 or ids.shape[1] == 0:
         raise ArgumentError(
             f"expert_ids has shape {ids.shape}; reshape it to [tokens, choices], with choices >= 1"
         )
     _require_room("expert_ids", group, *ids.shape)
 
-    most = limits.MAX_COUNTS // (experts + group.ranks) * limits.PIECE
-    if ids.size > most:
+    countable = limits.MAX_COUNTS // (experts + group.ranks) * limits.PIECE
+    if ids.size > countable:
         raise ArgumentError(
             f"expert_ids has {ids.size} choices, but with num_experts={experts} the limit is "
-            f"{most}; split the tokens over several calls"
+            f"{countable}; split the tokens over several calls"
         )
 
     local = -(-experts // group.ranks)
@@ -77,7 +75,7 @@ def ids_and_spec(
         )
     batched = expert_capacity is not None
     if batched:
-        capacity = local * _slab(expert_capacity, capacity, align, local)
+        capacity = local * _expert_rows(expert_capacity, capacity, align, local)
     capacity = most if capacity is None else checks.integer("capacity", capacity, 0)
 
     # A cast alone could wrap an invalid id round to a valid one, or to -1.

@@ -46,9 +46,7 @@ class Placement:
         """
         self._require_one_layer()
         experts = self._num_experts
-        ids = checks.array("expert_ids", expert_ids)
-        if not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ArgumentTypeError(f"expert_ids has dtype {ids.dtype}; cast it to an integer type")
+        ids = checks.integers("expert_ids", expert_ids)
         if ids.ndim < 2:
             raise ArgumentError(
                 f"expert_ids has shape {ids.shape}; reshape it to [tokens, choices]"

@@ -13,14 +13,10 @@ from jax_ep._src.bench.peers import from_all
 from jax_ep._src.bench.workload import Workload
 
 
-def spans_nodes() -> bool:
-    return (jax_ep.info().num_nodes or 1) > 1
-
-
 def least(work: Workload, case: Case) -> dict[str, float]:
     """For each border that the job has, if a token crosses once to each place that wants it."""
     places = {"ranks": list(range(work.ranks))} if work.ranks > 1 else {}
-    if spans_nodes():
+    if (jax_ep.info().num_nodes or 1) > 1:
         places["nodes"] = status.nodes_of_ranks()
     return {border: work.crossings(places[border]) * sum(case.sent) for border in places}
 

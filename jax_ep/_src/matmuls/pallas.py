@@ -20,18 +20,17 @@ _UNIT = 64
 _ROWS = 8
 
 
-class Tiles(NamedTuple):
-    """The kernels' own parameters, and how many of their blocks share an SM."""
+class _Tiles(NamedTuple):
+    """The kernels' own parameters, under their names."""
 
     block_m: int
     block_n: int
     block_k: int
     max_concurrent_steps: int
     grid_block_n: int
-    blocks_per_sm: int = 1
 
 
-def module(name: str) -> Any:
+def _module(name: str) -> Any:
     """Imported on first use: they take a second to load, and need absl-py."""
     return importlib.import_module(f"jax.experimental.pallas.ops.gpu.{name}")
 
@@ -49,12 +48,12 @@ def _dividing(size: int, *blocks: int) -> int:
     return next(block for block in (*blocks, _UNIT) if size % block == 0)
 
 
-def hopper_tiles(form: Form, shape: Sequence[int], groups: int) -> Tiles:
+def _hopper_tiles(form: Form, shape: Sequence[int], groups: int) -> _Tiles:
     """For a result of this shape."""
     if form is Form.W:
-        return Tiles(_dividing(shape[1], 128), _dividing(shape[2], 128), _UNIT, 4, 8)
+        return _Tiles(_dividing(shape[1], 128), _dividing(shape[2], 128), _UNIT, 4, 8)
     block_m = 128 if shape[0] > _UNIT * groups else _UNIT
-    return Tiles(block_m, _dividing(shape[1], 128, 192), _UNIT, 4, 8)
+    return _Tiles(block_m, _dividing(shape[1], 128, 192), _UNIT, 4, 8)
 
 
 class _With:
@@ -118,20 +117,19 @@ def hopper(
     left = _pad(left, (_ROWS, _UNIT))
     if form is Form.W:
         right = _pad(_clear_edge(right, sizes), (_ROWS, _UNIT))
-        function, options = module("transposed_ragged_dot_mgpu").transposed_ragged_dot, {}
+        function, options = _module("transposed_ragged_dot_mgpu").transposed_ragged_dot, {}
     else:
         right = _pad(right, (1, _UNIT, _UNIT))
-        function, options = module("ragged_dot_mgpu").ragged_dot, {"transpose_rhs": form is Form.X}
-    tiles = hopper_tiles(
-        form, form.shape(left.shape, right.shape, len(sizes)), len(sizes)
-    )._asdict()
-    function = _adapted(function, sms * tiles.pop("blocks_per_sm"))
+        function, options = _module("ragged_dot_mgpu").ragged_dot, {"transpose_rhs": form is Form.X}
+    padded = form.shape(left.shape, right.shape, len(sizes))
+    tiles = _hopper_tiles(form, padded, len(sizes))._asdict()
+    function = _adapted(function, sms)
     return _cut(function(left, right, group_sizes=sizes, **tiles, **options), shape)
 
 
 def blackwell(form: Form, left: Array, right: Array, sizes: Array) -> Array:
     """JAX has no kernel for `Form.W`. The settings are not tuned."""
-    kernels = module("blackwell_ragged_dot_mgpu")
+    kernels = _module("blackwell_ragged_dot_mgpu")
     config = kernels.TuningConfig(
         tile_m=128,
         tile_n=128,
@@ -139,7 +137,7 @@ def blackwell(form: Form, left: Array, right: Array, sizes: Array) -> Array:
         max_concurrent_steps=4,
         collective=True,  # Two blocks share a tile of 256 x 256. Without this it fails to trace.
         grid_tile_width=8,
-        grid_minor_dim=module("blackwell_matmul_mgpu").MatmulDimension.N,
+        grid_minor_dim=_module("blackwell_matmul_mgpu").MatmulDimension.N,
     )
     w = _pad(right.mT if form is Form.X else right, (1, _UNIT, 256))
     product = kernels.ragged_dot_kernel(_pad(left, (256, _UNIT)), w, sizes, config)
