@@ -30,3 +30,8 @@ def run(*command, status=0, **variables):
     )
     assert result.returncode == status, result.stdout[-20000:]
     return result.stdout
+
+
+def import_nnx():
+    """Or skips, with the error. Flax rests on JAX's internals, so a new JAX can break it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_ep
-from tests.commands import ROOT
+from tests.commands import ROOT, import_nnx
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
@@ -103,6 +103,8 @@ def quick_compiles():
     "page", [p for p in PAGES if p in CHECKS or any(map(is_python, blocks(p)))], ids=name_of
 )
 def test_the_code_runs_and_gives_what_the_page_says(page, quick_compiles):
+    if any("from flax import nnx" in block["text"] for block in blocks(page)):
+        import_nnx()
     names = {"__name__": "__main__"}
     with jax.set_mesh(None):  # Undoes a page's own.
         run_page(page, names)

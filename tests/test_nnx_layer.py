@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import jax_ep
-from tests.commands import JAX_EP, ROOT, needs_gpu, run
+from tests.commands import JAX_EP, ROOT, import_nnx, needs_gpu, run
 from tests.job import make_mesh
+
+nnx = import_nnx()
 
 SCRIPT = "examples/nnx_layer.py"
 HIDDEN, INNER, EXPERTS, TOP_K = 8, 4, 8, 2
