@@ -1,4 +1,4 @@
-"""Runs the project's programs as a user would."""
+"""Runs the project's programs as a user would. Also the marks for what a test needs."""
 
 import os
 import pathlib
@@ -16,6 +16,10 @@ needs_gpu = [
     pytest.mark.gpu,
     pytest.mark.skipif(not gpus.count(), reason="needs an NVIDIA GPU"),
 ]
+PLATFORMS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
+
+# `QUICK_OPTIONS` of job.py, for a command.
+QUICK_VARIABLES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def run(*command, status=0, **variables):

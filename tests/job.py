@@ -1,6 +1,7 @@
 """Runs a function on the ranks of a mesh, and compares what this process's ranks got."""
 
 import math
+import pathlib
 
 import jax
 import numpy as np
@@ -12,6 +13,9 @@ from jax_ep._src import rendezvous
 from tests import oracle
 
 AXIS = "expert"
+GRANITE = pathlib.Path(__file__).parent.parent / "benchmarks" / "granite.npz"
+# On the CPU, optimising a small program takes far longer than running it.
+QUICK_OPTIONS = {"xla_backend_optimization_level": 0}
 
 
 class Backend(str):
@@ -50,11 +54,8 @@ class Job:
         defaults["ranks_per_node"] = getattr(backend, "ranks_per_node", None)
         jax_ep.init(self.mesh, axis_name, backend=str(backend), **defaults | sizes)
         assert jax_ep.info().backend == backend
-        # On the CPU, optimising a small program takes far longer than running it.
         is_small = sizes.get("max_tokens", 0) * sizes.get("hidden", 0) < 2**14
-        self.options = (
-            {"xla_backend_optimization_level": 0} if is_small and backend != "cuda" else None
-        )
+        self.options = QUICK_OPTIONS if is_small and backend != "cuda" else None
         devices = enumerate(self.mesh.devices.flat)
         self.local = [i for i, device in devices if device.process_index == jax.process_index()]
         if not self.local:

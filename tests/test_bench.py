@@ -21,16 +21,14 @@ from jax_ep._src.bench.report import Report, Result, Run
 from jax_ep._src.bench.routing import Shape
 from jax_ep._src.bench.workload import Workload
 from tests import commands, oracle
-from tests.commands import JAX_EP, ROOT, needs_gpu
+from tests.commands import JAX_EP, PLATFORMS, QUICK_VARIABLES, needs_gpu
+from tests.job import GRANITE, QUICK_OPTIONS
 
 SMALL = ["--tokens", 20, "--hidden", 256, "--experts", 7, "--top-k", 2]
-GRANITE = str(ROOT / "benchmarks" / "granite.npz")
-PLATFORMS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
 
 
 def launch(command, platform, *words):
-    """On the CPU, optimising these small programs takes longer than running them."""
-    flags = {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if platform == "cpu" else {}
+    flags = QUICK_VARIABLES if platform == "cpu" else {}
     return commands.run(*JAX_EP, command, "--platform", platform, *SMALL, *words, **flags)
 
 
@@ -43,7 +41,7 @@ def quickly(monkeypatch):
     """For the benchmark in this process: short chains, single calls and little compiling."""
     monkeypatch.setattr(timing, "_LOOP_SECONDS", 1e-9)
     monkeypatch.setattr(Workload, "links", 2)
-    jit, options = harness.Harness.jit, {"xla_backend_optimization_level": 0}
+    jit, options = harness.Harness.jit, QUICK_OPTIONS
     monkeypatch.setattr(harness.Harness, "jit", lambda self, f, _=None: jit(self, f, options))
 
     def compile_global(_, function, *arguments):
@@ -177,7 +175,7 @@ def test_a_sweep_sets_up_anew_and_outlives_deepep(quickly, monkeypatch, tmp_path
     assert re.search(r"\[2/2.*failed: DeepEP is timed beside", capsys.readouterr().out, re.S)
 
 
-@pytest.mark.parametrize("routing", ["uniform", "one-rank", GRANITE])
+@pytest.mark.parametrize("routing", ["uniform", "one-rank", str(GRANITE)])
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_the_workload_agrees_with_the_oracle(routing, ranks):
     work = Workload(ranks, 30, Shape("granite", 1024, 32, 8), routing)

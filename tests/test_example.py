@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.commands import JAX_EP, needs_gpu, run
+from tests.commands import JAX_EP, QUICK_VARIABLES, needs_gpu, run
 
 
 def train(name, steps, tmp_path, *options):
@@ -46,6 +46,5 @@ def test_two_micro_batches_agree_with_the_whole_calls(name):
     if name == "cuda":
         output = run(*JAX_EP, "launch", "-n", 4, script, "--tokens", 512, "--hidden", 512)
     else:
-        flags = "--xla_backend_optimization_level=0"
-        output = run(sys.executable, script, JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
+        output = run(sys.executable, script, JAX_PLATFORMS="cpu", **QUICK_VARIABLES)
     assert f"{name} backend: outputs and gradients agree" in output

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 import tokenizers
 
-from tests.commands import JAX_EP, ROOT, needs_gpu, run
+from tests.commands import JAX_EP, QUICK_VARIABLES, ROOT, needs_gpu, run
 
 SCRIPT = "examples/serve_granite.py"
 VOCABULARY = ["<end>", "<user>", "<model>", *" abcdefghijklmnopqrstuvwxyz"]
@@ -144,8 +144,7 @@ def serve(start, tmp_path, *options, **variables):
 
 def serve_small(start, folder, tmp_path, *options):
     options = ["--model", folder, "--max-new-tokens", NEW_TOKENS, "--chunk", 16, *options]
-    # On the CPU, optimising so small a model takes far longer than running it.
-    flags = {} if "cuda" in options else {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    flags = {} if "cuda" in options else QUICK_VARIABLES
     return serve(start, tmp_path, *options, HF_HUB_OFFLINE="1", **flags)
 
 

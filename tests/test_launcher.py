@@ -4,12 +4,12 @@ import os
 import pathlib
 import signal
 import subprocess
-import time
 
 import pytest
 
 from jax_ep._src.launch import gpus, launcher
 from tests.commands import JAX_EP, ROOT, needs_gpu, run
+from tests.faults import wait_until
 
 ON_CPU = [*JAX_EP, "launch", "--platform", "cpu"]
 
@@ -49,13 +49,6 @@ def living_ranks(folder):
     return [path.stem for path in folder.glob("*.pid") if is_alive(path.stem)]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_ranks_form_one_job_and_get_the_scripts_arguments(script):
     path = script(
         "import atexit, pickle, sys, jax\n"
@@ -93,11 +86,11 @@ def test_no_rank_outlives_the_launcher(script, tmp_path, number):
     command = [*ON_CPU, "-n", "2", script(WAITING), "time.sleep(3000)", "3000"]
     with subprocess.Popen(command, cwd=ROOT) as process:
         try:
-            wait_until(lambda: len(living_ranks(tmp_path)) == 2)
+            wait_until(lambda: len(living_ranks(tmp_path)) == 2, 120)
         finally:
             process.send_signal(number)
     assert process.returncode == (143 if number == signal.SIGTERM else -number)
-    wait_until(lambda: not living_ranks(tmp_path))
+    wait_until(lambda: not living_ranks(tmp_path), 120)
 
 
 def test_bad_arguments_are_refused_before_anything_starts():

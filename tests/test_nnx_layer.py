@@ -11,14 +11,13 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_ep
-from tests.commands import JAX_EP, ROOT, import_nnx, needs_gpu, run
-from tests.job import make_mesh
+from tests.commands import JAX_EP, QUICK_VARIABLES, ROOT, import_nnx, needs_gpu, run
+from tests.job import QUICK_OPTIONS, make_mesh
 
 nnx = import_nnx()
 
 SCRIPT = "examples/nnx_layer.py"
 HIDDEN, INNER, EXPERTS, TOP_K = 8, 4, 8, 2
-QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def dense(state, x):
@@ -36,7 +35,7 @@ def results_and_gradients(function, state, x):
         y, penalty = function(state, x)
         return (y * jnp.cos(x)).sum() + 100 * penalty, (y, penalty)
 
-    return jax.jit(jax.grad(loss, (0, 1), has_aux=True), compiler_options=QUICKLY)(state, x)
+    return jax.jit(jax.grad(loss, (0, 1), has_aux=True), compiler_options=QUICK_OPTIONS)(state, x)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -51,7 +50,7 @@ def test_it_is_the_dense_layer_in_values_and_gradients(axis_type):
         return layer_class(HIDDEN, INNER, EXPERTS, TOP_K, rngs=nnx.Rngs(0), **options)
 
     with jax.set_mesh(mesh):
-        graph, state = jax.jit(lambda: nnx.split(create()), compiler_options=QUICKLY)()
+        graph, state = jax.jit(lambda: nnx.split(create()), compiler_options=QUICK_OPTIONS)()
         found = results_and_gradients(
             lambda state, x: nnx.merge(graph, state)(x), state, jax.device_put(x, spec)
         )
@@ -67,9 +66,8 @@ def test_it_learns(name):
     if name == "cuda":
         output = run(*JAX_EP, "launch", "-n", 4, SCRIPT)
     else:
-        flags = "--xla_backend_optimization_level=0"
         output = run(
-            sys.executable, SCRIPT, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", XLA_FLAGS=flags
+            sys.executable, SCRIPT, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", **QUICK_VARIABLES
         )
     found = re.search(rf"4 ranks, {name} backend: the error went from (\S+) to (\S+)", output)
     # The best constant, 1, has an error of 2.

@@ -7,10 +7,19 @@ import pytest
 from jax import P
 
 import jax_ep
-from tests import test_moe
-from tests.conformance.test_moe import GRANITE
-from tests.job import AXIS
-from tests.test_moe import AUTO, EXPLICIT, quick_jit
+from tests.job import AXIS, GRANITE
+from tests.layer import (
+    AUTO,
+    EXPLICIT,
+    assert_close,
+    dense_results,
+    differentiated,
+    inputs,
+    layer,
+    put,
+    quick_jit,
+    start,
+)
 
 map_ids = quick_jit(jax_ep.Placement.map_ids)
 
@@ -23,10 +32,10 @@ def imbalance(placement, ids, ranks):
     return rows.max() / rows.mean()
 
 
-@pytest.mark.parametrize("layer", range(3))
-def test_a_placement_from_the_first_half_of_real_routing_balances_the_second(layer):
+@pytest.mark.parametrize("depth", range(3))
+def test_a_placement_from_the_first_half_of_real_routing_balances_the_second(depth):
     with np.load(GRANITE) as recorded:
-        first, second = np.split(recorded["expert_ids"][layer], 2, axis=1)
+        first, second = np.split(recorded["expert_ids"][depth], 2, axis=1)
     placement = jax_ep.balance(np.bincount(first.ravel(), minlength=32), ranks=8, spare=1)
     assert placement.experts.shape == (40,)
     assert imbalance(placement, first, 8) < 1.02
@@ -65,20 +74,20 @@ def test_ids_that_are_no_expert_become_no_slot(dtype):
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 def test_a_balanced_layer_is_the_same_layer_and_a_new_placement_is_not_compiled(axis_type):
-    mesh = test_moe.start(axis_type=axis_type)
-    ids, arrays = test_moe.put(mesh, test_moe.inputs(), P(AXIS))
+    mesh = start(axis_type=axis_type)
+    ids, arrays = put(mesh, inputs(), P(AXIS))
     traces = []
 
     def balanced(routing, params, x, weights):
         placement, ids = routing
         traces.append(placement)
-        return test_moe.layer(placement.map_ids(ids), placement.lay_out(params), x, weights)
+        return layer(placement.map_ids(ids), placement.lay_out(params), x, weights)
 
-    function = test_moe.differentiated(balanced)
+    function = differentiated(balanced)
     placements = [jax_ep.balance(loads, ranks=4) for loads in ([1, 1, 1, 9], [5, 5, 0, 1])]
     assert (placements[0].experts != placements[1].experts).any()
     for placement in placements:
-        test_moe.assert_close(function((placement, ids), *arrays), test_moe.dense_results(4))
+        assert_close(function((placement, ids), *arrays), dense_results(4))
     assert len(traces) == 1
 
 

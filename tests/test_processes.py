@@ -13,7 +13,7 @@ import sys
 import jax
 import pytest
 
-from tests.commands import JAX_EP, ROOT, needs_gpu, run
+from tests.commands import JAX_EP, PLATFORMS, ROOT, needs_gpu, run
 from tests.faults import wait_until
 
 VARIABLES = {"no_grpc_proxy": "127.0.0.1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -116,7 +116,6 @@ def say(value):
 is_late = jax.process_index() == 1
 exec(sys.argv[1])
 """
-PLATFORMS = ["cpu", pytest.param("gpu", marks=needs_gpu)]
 
 
 def launch(folder, platform, action, status=0, **variables):

@@ -20,7 +20,8 @@ from jax_ep._src.soak import memory, run, schedule, trip
 from jax_ep._src.soak.data import Data, mix
 from jax_ep._src.soak.schedule import Shape
 from tests import commands
-from tests.commands import JAX_EP, needs_gpu
+from tests.commands import JAX_EP, QUICK_VARIABLES, needs_gpu
+from tests.job import QUICK_OPTIONS
 
 SHAPE = Shape(24, 10, 2, 32, share=1, burst=2, plans_apart=True)
 TRIP, RANK = 61, 5
@@ -86,7 +87,7 @@ def soak(programs, monkeypatch, capsys):
     monkeypatch.setitem(schedule.SHAPES, "cpu", [SHAPE])
     monkeypatch.setattr(trip, "_trip", spoiled_trip)
     monkeypatch.setattr(run, "_compile", compile_once)
-    monkeypatch.setattr(run, "UNTUNED", {"xla_backend_optimization_level": 0})
+    monkeypatch.setattr(run, "UNTUNED", QUICK_OPTIONS)
     monkeypatch.setattr(run, "_STOPS", 2)
     return main
 
@@ -174,7 +175,7 @@ def test_a_wrong_flag_fails_before_any_rank_starts(flag, monkeypatch, capsys):
     ],
 )
 def test_a_short_soak_passes(platform, ranks, per_node, trips, nodes):
-    flags = {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if platform == "cpu" else {}
+    flags = QUICK_VARIABLES if platform == "cpu" else {}
     words = ["--platform", platform, "-n", ranks, "--ranks-per-node", per_node, "--trips", trips]
     output = commands.run(*JAX_EP, "soak", *words, **flags)
     assert f"{ranks} ranks {nodes}" in output

@@ -122,9 +122,8 @@ def test_stale_nans_an_empty_expert_and_wide_padding_change_nothing(backend, zer
     def spoil(ids, x, weights, rows):
         """Leaves NaN in the rings, and in XLA's memory at the sizes that the model takes."""
         plan = jax_ep.plan(ids, axis_name=AXIS, **model.options)
-        return jax.vjp(lambda *xs: jax_ep.combine(xs[0], plan, xs[1]), rows, weights)[1](
-            x
-        ), rows * 2
+        _, pull = jax.vjp(lambda rows, weights: jax_ep.combine(rows, plan, weights), rows, weights)
+        return pull(x), rows * 2
 
     rows = job.normal(model.plan.capacity, model.shapes[0][1])
     nans = [np.full_like(array, np.nan) for array in (*model.inputs[:2], rows)]

@@ -1,7 +1,5 @@
 """The whole layer against a dense model. Arrays are `[ranks, ...]`, sharded by that axis."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +8,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 import jax_ep
-from tests.job import AXIS, Job, from_all
-
-GRANITE = Path(__file__).parents[2] / "benchmarks" / "granite.npz"
+from tests.job import AXIS, GRANITE, Job, from_all
 
 
 def compiled(job, function):
