@@ -217,8 +217,9 @@ def test_hoppers_kernels_are_right_in_the_interpreter_and_skip_idle_tiles(form, 
         pytest.skip("this JAX's interpreter cannot transpose shared memory")
     # JAX 0.10 does not export it.
     from jax._src.pallas.mosaic_gpu.interpret import params
-    from jax.experimental.pallas import mosaic_gpu
 
+    # The kernels take it from another module since JAX 0.12.2.
+    mosaic_gpu = pallas._module("ragged_dot_mgpu").plgpu
     steps, wgmma = [], mosaic_gpu.wgmma
 
     def counted(*arguments):
