@@ -245,9 +245,9 @@ def test_a_wrong_flag_fails_before_any_rank_starts(words, message, monkeypatch, 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_selftest_passes_across_nodes_and_prints_the_bandwidth(platform):
-    output = launch("selftest", platform, "-n", 3, "--ranks-per-node", 2)
+    output = launch("selftest", platform, "-n", 3, "--ranks-per-node", 2, "--on-timeout", "exclude")
     assert re.search(
-        r"3 ranks as 2 nodes.*were exact.*combine( +[\d,.]+){3}\n.*Passed", output, re.S
+        r"3 ranks as 2 nodes, gated.*were exact.*combine( +[\d,.]+){3}\n.*Passed", output, re.S
     )
 
 

@@ -9,7 +9,7 @@ from tests.commands import JAX_EP, needs_gpu, run
 # CI has twenty minutes. These jobs leave out what the other runs cover.
 ONLY_PROCESSES = "test_failures.py or test_meshes.py or test_values.py"
 SELECTIONS = {
-    "host": ONLY_PROCESSES,
+    "host": f"{ONLY_PROCESSES} or test_diagnosis.py or test_exclusion.py",
     "xla": ONLY_PROCESSES,
     "host/8": "not (test_derivatives.py or test_overlap.py or test_transforms.py)",
 }
@@ -42,4 +42,4 @@ def test_conformance(name, processes, cpu_devices):
     print(output)
     passed = [int(count) for count in re.findall(r"(\d+) passed", output)]
     assert len(passed) == processes
-    assert min(passed) > (30 if SELECTIONS.get(name) == ONLY_PROCESSES else 100)
+    assert min(passed) > (30 if name in ("host", "xla") else 100)

@@ -8,7 +8,7 @@ from typing import Any
 from jax_ep._src.bench import routing
 from jax_ep._src.bench.cases import CASES
 from jax_ep._src.bench.routing import Shape
-from jax_ep._src.connect.settings import BACKENDS
+from jax_ep._src.connect.settings import BACKENDS, ON_TIMEOUT
 from jax_ep._src.errors import ArgumentError
 
 # H, E, K and the width of an expert.
@@ -42,6 +42,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto", help="as for jax_ep.init")
     add("--ranks-per-node", type=positive, help="as for jax_ep.init: emulates several nodes")
     add("--queue-pairs", type=positive, help="as for jax_ep.init")
+    add("--on-timeout", choices=ON_TIMEOUT, default="fail", help="as for jax_ep.init")
 
 
 def add_measurements(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +75,7 @@ class Options:
     backend: str
     ranks_per_node: int | None
     queue_pairs: int | None
+    on_timeout: str = "fail"
     cases: list[str] = dataclasses.field(default_factory=list)
     json: str | None = None
 

@@ -47,6 +47,7 @@ class Run:
     num_sms: int | None
     num_nodes: int | None
     queue_pairs: int | None
+    on_timeout: str = "fail"
     expert_width: int | None = None
     copy_bytes_per_second: float | None = None
     results: list[Result] = dataclasses.field(default_factory=list)
@@ -57,7 +58,8 @@ class Run:
         ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
         nodes = f" as {self.num_nodes} nodes" if (self.num_nodes or 1) > 1 else ""
         sizes = f"H = {self.hidden}, E = {self.experts}, K = {self.top_k}"
-        return f"{ranks}{nodes}, {self.shape} ({sizes}), routing {self.routing}"
+        gated = ", gated" * (self.on_timeout == "exclude")
+        return f"{ranks}{nodes}{gated}, {self.shape} ({sizes}), routing {self.routing}"
 
 
 @dataclasses.dataclass

@@ -30,6 +30,7 @@ def _init(options: Options, harness: Harness, num_sms: int | None, timeout: floa
         num_sms=num_sms,
         queue_pairs=options.queue_pairs,
         timeout=timeout,
+        on_timeout=options.on_timeout,
     )
     info, routing = jax_ep.info(), pathlib.Path(work.routing).name
     return Run(
@@ -41,6 +42,7 @@ def _init(options: Options, harness: Harness, num_sms: int | None, timeout: floa
         capacity=work.capacity,
         links=work.links,
         asked_sms=num_sms,
+        on_timeout=options.on_timeout,
         **{f.name: getattr(info, f.name) for f in dataclasses.fields(Run) if hasattr(info, f.name)},
     )
 

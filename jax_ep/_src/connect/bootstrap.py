@@ -220,7 +220,7 @@ def _link(site: _Site, nodes: list[list[int]], session: nvshmem.Session | None) 
         group=dataclasses.replace(settings.group(site.backend), module=name, key=key),
         mesh=site.mesh,
         channels=channels,
-        first_bytes=layout.total_bytes * max(1, len(symmetric)),
+        first_bytes=layout.total_bytes * max(ready, len(symmetric)),
         nodes=nodes,
         queue_pairs=queues and min(queues, channels),
         monitors=tuple(watch(group, circles[group]) for group in sorted(circles)),

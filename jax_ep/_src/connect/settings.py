@@ -13,6 +13,7 @@ from jax_ep._src.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.group import Group, MeshShape, parse_axes
 
 BACKENDS = ("auto", "cuda", "host", "xla")
+ON_TIMEOUT = ("fail", "exclude")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,7 @@ def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
         )
     if not isinstance(given["backend"], str) or given["backend"] not in BACKENDS:
         raise ArgumentError(f"backend is {given['backend']!r}; pass one of {BACKENDS}")
-    checks.one_of("on_timeout", given["on_timeout"], ("fail", "exclude"))
+    checks.one_of("on_timeout", given["on_timeout"], ON_TIMEOUT)
     limits = native.limits()
     settings = Settings(
         mesh_shape=tuple(mesh.shape_tuple),
