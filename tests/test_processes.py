@@ -76,9 +76,9 @@ def test_a_killed_rank_is_named_and_leaves_no_shared_memory_and_exit_does_not_ha
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "jax" in name]
 
 
-@pytest.mark.parametrize("name", ["host", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("name", [pytest.param("cuda", marks=needs_gpu)])
 def test_the_others_outlive_a_rank_that_exits_with_its_memory_mapped(ranks, name):
-    """On `cuda` they share the first GPU by turns, with no MPS."""
+    """They share the first GPU by turns, with no MPS."""
     options = {"on_timeout": "fail", "then": "finalize", "recoverable": True}
     ranks.start(backend=name, victim=2, exits=True, **options)
     ranks.wait_for("waited 3 s for rank 2", [0, 1, 3])

@@ -75,9 +75,9 @@ class Options:
     backend: str
     ranks_per_node: int | None
     queue_pairs: int | None
-    on_timeout: str = "fail"
     cases: list[str] = dataclasses.field(default_factory=list)
     json: str | None = None
+    on_timeout: str = "fail"
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> "Options":
