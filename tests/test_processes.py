@@ -108,9 +108,13 @@ import sys, time, jax, jax_ep
 from tests.job import *
 def start(**options):
     jax_ep.init(make_mesh((2,), (AXIS,)), AXIS, max_tokens=16, hidden=8, top_k=2, **options)
-def step():
+def step(late_by=0):
     job = Job(jax_ep.info().backend, max_tokens=16, hidden=8, top_k=2)
-    job.check_round_trip()
+    inputs = round_trip_inputs(job)
+    compiled = job.jit(round_trip).lower(*(placed := job.put(inputs))).compile()
+    time.sleep(late_by)
+    job.assert_close(job.get(compiled(*placed)), dense_round_trip(*inputs))
+    jax_ep.check()
 def say(value):
     sys.stdout.write(f"<{value}>"); sys.stdout.flush(); from_all()
 is_late = jax.process_index() == 1
@@ -132,7 +136,8 @@ def test_init_names_a_process_that_does_not_come(tmp_path):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_rank_may_come_a_minute_after_the_rest(tmp_path, platform):
-    action = "start(); time.sleep(62 * is_late); step(); say(jax_ep.stats().wait_seconds.max())"
+    """It is late after compiling, since XLA's GPU compiler may itself wait for every process."""
+    action = "start(); step(late_by=62 * is_late); say(jax_ep.stats().wait_seconds.max())"
     output = launch(tmp_path, platform, action)
     assert max(map(float, re.findall(r"<(.*?)>", output))) > 45
 
