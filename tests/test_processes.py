@@ -112,8 +112,9 @@ def step(late_by=0):
     job = Job(jax_ep.info().backend, max_tokens=16, hidden=8, top_k=2)
     inputs = round_trip_inputs(job)
     compiled = job.jit(round_trip).lower(*(placed := job.put(inputs))).compile()
-    time.sleep(late_by)
-    job.assert_close(job.get(compiled(*placed)), dense_round_trip(*inputs))
+    for seconds in (0, late_by):
+        time.sleep(seconds)
+        job.assert_close(job.get(compiled(*placed)), dense_round_trip(*inputs))
     jax_ep.check()
 def say(value):
     sys.stdout.write(f"<{value}>"); sys.stdout.flush(); from_all()
