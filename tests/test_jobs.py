@@ -6,12 +6,17 @@ import pytest
 
 from tests.commands import JAX_EP, needs_gpu, run
 
-# CI has twenty minutes. These jobs leave out what the other runs cover.
-ONLY_PROCESSES = "test_failures.py or test_meshes.py or test_values.py"
+# CI has twenty minutes. These jobs leave out what the other runs cover. Each has its files, and
+# the least tests that must pass.
 SELECTIONS = {
-    "host": f"{ONLY_PROCESSES} or test_diagnosis.py or test_exclusion.py",
-    "xla": ONLY_PROCESSES,
-    "host/8": "not (test_derivatives.py or test_overlap.py or test_transforms.py)",
+    "host": ("diagnosis exclusion failures meshes", 25),
+    "xla": ("failures meshes moe", 8),
+    "host/3": (
+        "addend batched derivatives diagnosis exclusion failures fp8 memory meshes nodes pytrees "
+        "small_calls values",
+        90,
+    ),
+    "host/8": ("diagnosis exclusion moe nodes small_calls", 25),
 }
 
 
@@ -29,10 +34,12 @@ SELECTIONS = {
 )
 def test_conformance(name, processes, cpu_devices):
     platform = "gpu" if name.startswith("cuda") else "cpu"
+    files, least = SELECTIONS.get(name, ("", 100))
     output = run(
         *(*JAX_EP, "launch", "-n", processes, "--platform", platform, "-m", "pytest"),
-        *("-k", SELECTIONS.get(name, "")),
-        *("tests/conformance", "--backend", name, "-xq", "--tb=short", "-pno:cacheprovider"),
+        *(f"tests/conformance/test_{file}.py" for file in files.split()),
+        *([] if files else ["tests/conformance"]),
+        *("--backend", name, "-xq", "--tb=short", "-pno:cacheprovider"),
         JAX_NUM_CPU_DEVICES=str(cpu_devices),
         # NVSHMEM reads this once, and the suite asks for four.
         NVSHMEM_IBGDA_NUM_RC_PER_PE="4",
@@ -42,4 +49,4 @@ def test_conformance(name, processes, cpu_devices):
     print(output)
     passed = [int(count) for count in re.findall(r"(\d+) passed", output)]
     assert len(passed) == processes
-    assert min(passed) > (30 if name in ("host", "xla") else 100)
+    assert min(passed) >= least
