@@ -42,6 +42,12 @@ JAX_EP_DEVICE T& Block::shared() {
   return memory;
 }
 
+template <class T>
+JAX_EP_DEVICE T& Block::kept() {
+  static_assert(sizeof(T) <= gpu::kKeptBytes);
+  return *reinterpret_cast<T*>(gpu::dynamic_shared_memory() + gpu::kWorkspaceBytes);
+}
+
 JAX_EP_DEVICE void Block::fill(void* data, int64_t bytes, uint32_t word) {
   auto* first = static_cast<uint8_t*>(data);
   const int64_t head = min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(first) % 16);
@@ -85,6 +91,7 @@ JAX_EP_DEVICE void Atomics::add(uint64_t* word, uint64_t value) {
 JAX_EP_DEVICE void Atomics::store_max(uint64_t* word, uint64_t value) {
   atomicMax(reinterpret_cast<unsigned long long*>(word), value);
 }
+JAX_EP_DEVICE int Atomics::increment(int* word) { return atomicAdd(word, 1) + 1; }
 JAX_EP_DEVICE void Atomics::fence_device() { __threadfence(); }
 JAX_EP_DEVICE void Atomics::fence_system() { __threadfence_system(); }
 

@@ -24,6 +24,11 @@ T& Block::shared() {
   return memory;
 }
 
+template <class T>
+T& Block::kept() {
+  return shared<T>();
+}
+
 inline void Block::fill(void* data, int64_t bytes, uint32_t word) {
   if (word == uint8_t(word) * 0x01010101u) {
     std::fill_n(static_cast<uint8_t*>(data), bytes, uint8_t(word));

@@ -13,6 +13,7 @@ JAX_EP_DEVICE bool wait_until(const Channel& channel, int peer, HasArrived has_a
   // The halt flag is in host memory, and takes microseconds to read, so only a long wait checks it.
   constexpr uint64_t kLongWaitNs = 5'000'000;
 
+  if (has_arrived()) return true;
   Control& control = channel.control();
   const uint64_t start = Timer::now_ns();
   bool ok = true;

@@ -179,9 +179,10 @@ void Trip::combine(Element element, int width, int flags, int fp8_block) {
   call.weighted = flags & kWeighted;
   call.rows = arena.put(make(element, kRow, shape_.capacity, width));
   if (call.weighted) call.weights = arena.put(weights());
+  call.gathers_weights = call.weighted && rank_.options.ranks > 1;
+  if (call.gathers_weights) call.weight_of = arena.make<float>(model_.choices.size());
   if (flags & kWithAddend) call.addend = arena.put(make(element, kAddend, shape_.tokens, width));
   call.y = arena.make<std::byte>(y.size() * size_of(element));
-  call.tiling = tiling_of(rank_.layout(), call);
   rank_.call([&](const Comm& comm, auto stream) { jax_ep::combine(comm, call, stream); });
 
   if (!is_compared(call.y, y.size() * size_of(element))) return;
@@ -243,7 +244,6 @@ void Trip::add_leaf(DispatchCall& call, Arena& arena, int64_t row_bytes) const {
 
 void Trip::run(DispatchCall& call, int flags) {
   call.fingerprint = make_fingerprint({"dispatch", {{"width", call.width}}});
-  call.tiling = tiling_of(rank_.layout(), call);
   rank_.call([&](const Comm& comm, auto stream) {
     flags& kFused ? plan_and_dispatch(comm, plan_, call, stream)
                   : jax_ep::dispatch(comm, call, stream);

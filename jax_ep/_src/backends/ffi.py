@@ -53,10 +53,12 @@ class FfiBackend:
         spec: MoveSpec,
     ) -> Array:
         types = [ShapeDtypeStruct((routing.row_of.shape[1], rows.shape[1]), rows.dtype)]
+        if weights is not None and self.group.ranks > 1 and not spec.has_planned_weights:
+            # The call gathers every rank's weights into this scratch memory.
+            types.append(ShapeDtypeStruct(routing.row_of.shape, jnp.float32))
         flags = {"weighted": weights is not None, "has_addend": addend is not None}
         attributes = _attributes(spec) | flags
-        [y] = self._call("combine", [*routing, rows, weights, addend], types, attributes)
-        return y
+        return self._call("combine", [*routing, rows, weights, addend], types, attributes)[0]
 
     def plan_and_dispatch(
         self,
@@ -81,11 +83,9 @@ class FfiBackend:
 
     def _plan_types(self, ids: Array, spec: PlanSpec) -> list[ShapeDtypeStruct]:
         """A plan's arrays, and scratch memory."""
-        ranks = self.group.ranks
-        scratch = (
-            native.limits().plan_scratch_words(ranks, spec.local_experts(ranks), *ids.shape),
-        )
-        return [*spec.types(ranks, *ids.shape), ShapeDtypeStruct(scratch, jnp.int32)]
+        ranks, shape = self.group.ranks, ids.shape[-2:]
+        scratch = native.limits().plan_scratch_words(ranks, spec.local_experts(ranks), *shape)
+        return [*spec.types(ranks, *shape), ShapeDtypeStruct((scratch,), jnp.int32)]
 
     def _call(
         self, name: str, operands: list[Array | None], types: list[Any], attributes: dict[str, int]

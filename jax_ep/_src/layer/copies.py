@@ -111,8 +111,9 @@ def _add_up(rows: Array, index: Array, group: Group) -> Array:
         rank_of=jnp.full((tokens, 1), -1, jnp.int32),
         gaps=jnp.full((1, 3), capacity, jnp.int32),
         failed=jnp.zeros(1, jnp.int32),
+        weight_of=jnp.zeros(1, jnp.int32),
     )
     rows, *arrays = operands.varying(group, rows.reshape(capacity, width // pieces), *routing)
-    spec = MoveSpec(capacity, batched=False, zero_tail=False)
+    spec = MoveSpec(capacity, batched=False, zero_tail=False, shares_choices=True)
     sums = exchange.combine(Routing(*arrays), [(rows, None)], group=group, spec=spec)
     return sums.reshape(results, width)

@@ -154,12 +154,18 @@ def send_with_ids(
     zero_tail: bool = True,
     *,
     separable: bool = False,
+    later_weights: Array | None = None,
 ) -> tuple[Tree, Plan]:
-    """`plan_and_dispatch` for ids that have been checked. See `planning` for `separable`."""
+    """`plan_and_dispatch` for ids that have been checked.
+
+    See `planning` for `separable`, and its `attach_weights` for `later_weights`.
+    """
     [ids] = operands.varying(group, ids)
     move = MoveSpec(spec.capacity, spec.batched, zero_tail)
     arguments = FlatArguments(x, weights, wire, quantize, ids, group, move)
     first, *others = arguments.buckets
+    if first.arrays[0].size and spec.capacity:
+        ids, spec = planning.attach_weights(ids, later_weights, group, spec)
     arrays, rows = planning.plan_and_dispatch(
         ids, first.arrays, first.weights, group, spec, first.spec, separable
     )
@@ -216,6 +222,15 @@ def combine_finish(pending: Pending) -> Array:
     return finish("combine", pending)
 
 
+def combine_as_planned(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Array:
+    """A `combine` with the weights that `planning.attach_weights` was given for the plan."""
+    return unpack(_combine(rows, plan, weights, True, wire, None, overlap=False, as_planned=True))
+
+
+def combine_as_planned_start(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Pending:
+    return _combine(rows, plan, weights, True, wire, None, overlap=True, as_planned=True)
+
+
 def _dispatch(
     x: Tree, plan: Plan, weights: Any, zero_tail: Any, wire: Any, quantize: Any, overlap: bool
 ) -> Pending:
@@ -228,7 +243,14 @@ def _dispatch(
 
 
 def _combine(
-    rows: Any, plan: Plan, weights: Any, zero_tail: Any, wire: Any, addend: Any, overlap: bool
+    rows: Any,
+    plan: Plan,
+    weights: Any,
+    zero_tail: Any,
+    wire: Any,
+    addend: Any,
+    overlap: bool,
+    as_planned: bool = False,
 ) -> Pending:
     group = operands.group_of("combine_start" if overlap else "combine", plan)
     routing = _routing(plan, group)
@@ -237,6 +259,8 @@ def _combine(
     source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
     [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
     spec = _with_wire(_move_spec(plan, zero_tail, overlap), wire, rows.dtype)
+    if as_planned and routing.weight_of.ndim > 1:
+        spec = dataclasses.replace(spec, has_planned_weights=True)
     ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
     weights = operands.weights_for(weights, ids.shape)
     addend = operands.addend_for(addend, tokens + rows.shape[leaf.leading :], rows.dtype)

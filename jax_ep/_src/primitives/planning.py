@@ -1,9 +1,12 @@
 """Planning, alone and in one exchange with a dispatch."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
@@ -18,7 +21,7 @@ from jax_ep._src.backends.base import (
     split_plan,
     split_routing,
 )
-from jax_ep._src.common import compat
+from jax_ep._src.common import compat, native
 from jax_ep._src.common.group import Group
 from jax_ep._src.primitives import derivatives, exchange
 from jax_ep._src.primitives.define import Batched, define, map_over_batch, register_batching
@@ -30,6 +33,24 @@ _NO_ROUTING = [None] * len(Routing._fields)
 def named(tree: Any) -> Any:
     """Gives the arrays the public name by which a `jax.checkpoint` policy saves a plan."""
     return jax.tree.map(lambda array: checkpoint_name(array, "jax_ep_plan"), tree)
+
+
+def attach_weights(
+    ids: Array, weights: Array | None, group: Group, spec: PlanSpec
+) -> tuple[Array, PlanSpec]:
+    """Lets a later combine's weights travel with the ids, which saves that combine a crossing.
+
+    It returns the arguments of `plan` or `plan_and_dispatch`. Only a small plan takes weights: in a
+    large call, one more crossing is lost in the time that the rows take.
+    """
+    if weights is None or group.backend == "xla" or group.ranks == 1 or not ids.size:
+        return ids, spec
+    # The plan, and so the rows, would come to vary over any axis that only the weights vary over.
+    varies_more = compat.varying_axes(weights) - compat.varying_axes(ids)
+    if varies_more or not native.limits().is_small_plan(*ids.shape, spec.experts):
+        return ids, spec
+    bits = lax.bitcast_convert_type(lax.stop_gradient(weights).astype(jnp.float32), jnp.int32)
+    return jnp.stack([ids, bits]), dataclasses.replace(spec, has_weights=True)
 
 
 def plan(ids: Array, group: Group, spec: PlanSpec) -> PlanArrays:
@@ -65,7 +86,8 @@ def plan_and_dispatch(
 
 
 def _plan_avals(ids: Any, *, group: Group, spec: PlanSpec) -> list[Any]:
-    return [compat.aval_like(ids, t.shape, t.dtype) for t in spec.types(group.ranks, *ids.shape)]
+    types = spec.types(group.ranks, *ids.shape[-2:])
+    return [compat.aval_like(ids, type_.shape, type_.dtype) for type_ in types]
 
 
 # It takes the ids, and gives the arrays of a Plan.
