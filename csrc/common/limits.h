@@ -18,7 +18,7 @@ constexpr int kSmallExperts = 512;
 // token's columns, and a combine may send more bytes; see ops/direct_combine.h.
 constexpr int kFewTokens = 16;
 // In such a combine, a channel looks at no more than this many choices of all ranks.
-constexpr int kDirectChoices = 2048;
+constexpr int kDirectChoices = 1024;
 // This bounds (experts + ranks) * pieces, so that planning can index its counts in 32 bits.
 constexpr int kMaxCounts = 1 << 30;
 

@@ -110,9 +110,8 @@ void Topology::describe(const std::vector<int>& node_of, int rank) {
     const std::vector<int> theirs = all.linked_ranks(linked[i]);
     link[i].rank = linked[i];
     link[i].index_there = std::find(theirs.begin(), theirs.end(), rank) - theirs.begin();
-    link[i].distance = routes[linked[i]].distance;
     link[i].is_forwarder = all.forwarder(rank, all.of(linked[i])) == linked[i];
-    if (link[i].is_forwarder) forwarder_links[link[i].distance] = i;
+    if (link[i].is_forwarder) forwarder_links[routes[linked[i]].distance] = i;
   }
 }
 

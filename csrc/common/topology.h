@@ -27,10 +27,9 @@ struct alignas(16) Route {
   JAX_EP_HOST_DEVICE bool is_excluded() const { return distance < 0; }
 };
 
-struct alignas(8) Link {
+struct Link {
   int16_t rank;
   int16_t index_there;  // The index of the same link at that rank.
-  int16_t distance;     // That rank's `Route::distance`.
   int16_t is_forwarder;
 };
 

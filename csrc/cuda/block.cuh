@@ -37,15 +37,13 @@ JAX_EP_DEVICE int Block::reduce_max(int value) {
 }
 
 template <class T>
-JAX_EP_DEVICE T& Block::shared() {
-  __shared__ T memory;
-  return memory;
+JAX_EP_DEVICE T& Block::channel_memory() {
+  return gpu::shared_part<T, gpu::kWorkspaceBytes, gpu::kChannelBytes>();
 }
 
 template <class T>
-JAX_EP_DEVICE T& Block::kept() {
-  static_assert(sizeof(T) <= gpu::kKeptBytes);
-  return *reinterpret_cast<T*>(gpu::dynamic_shared_memory() + gpu::kWorkspaceBytes);
+JAX_EP_DEVICE T& Block::operation_memory() {
+  return gpu::shared_part<T, gpu::kWorkspaceBytes + gpu::kChannelBytes, gpu::kOperationBytes>();
 }
 
 JAX_EP_DEVICE void Block::fill(void* data, int64_t bytes, uint32_t word) {

@@ -8,8 +8,6 @@
 
 namespace jax_ep::gpu {
 
-constexpr int kDynamicSharedBytes = kWorkspaceBytes + kKeptBytes;
-
 // Every kernel begins with this. It may start while the one before it in the stream is ending.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
@@ -24,7 +22,7 @@ void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
   cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
   attribute.val.programmaticStreamSerializationAllowed = 1;
   static const bool pdl = std::getenv("KNOB_PDL");
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), kDynamicSharedBytes,
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), kSharedBytes,
                                   static_cast<cudaStream_t>(stream), &attribute, pdl};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
         "launching a kernel");
@@ -39,7 +37,7 @@ void preload(Kernel kernel) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, function), "loading jax-ep's kernels");
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kDynamicSharedBytes),
+                             kSharedBytes),
         "giving jax-ep's kernels their shared memory");
 }
 

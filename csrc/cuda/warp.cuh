@@ -36,19 +36,22 @@ class LanePointers {
   unsigned left_;
 };
 
-// Every kernel is launched with dynamic shared memory for the workspace and for `Block::kept`.
-constexpr int kWorkspaceBytes = 33 << 10, kKeptBytes = 35 << 10;
+// A block's dynamic shared memory has three parts: the workspace, and the two objects of `Block`.
+// Together they stay below 99 KB, which is all that a block can have on sm_86 and sm_89.
+constexpr int kWorkspaceBytes = 33 << 10, kChannelBytes = 33 << 10, kOperationBytes = 32 << 10;
+constexpr int kSharedBytes = kWorkspaceBytes + kChannelBytes + kOperationBytes;
 
-__device__ __forceinline__ std::byte* dynamic_shared_memory() {
+template <class T, int kOffset, int kBytes>
+__device__ __forceinline__ T& shared_part() {
+  static_assert(sizeof(T) <= kBytes);
   extern __shared__ uint4 memory[];
-  return reinterpret_cast<std::byte*>(memory);
+  return *reinterpret_cast<T*>(memory + kOffset / sizeof(uint4));
 }
 
-// All phases of a kernel reuse this shared memory, so each must end with a barrier.
+// All phases of a kernel reuse the workspace, so each must end with a barrier.
 template <class T>
 __device__ __forceinline__ T& workspace() {
-  static_assert(sizeof(T) <= kWorkspaceBytes);
-  return *reinterpret_cast<T*>(dynamic_shared_memory());
+  return shared_part<T, 0, kWorkspaceBytes>();
 }
 
 }  // namespace jax_ep::gpu

@@ -44,7 +44,7 @@ class DirectCombine {
         channel_(step.channel),
         choices_(step.tile.tokens * routing_.top_k) {}
 
-  JAX_EP_DEVICE static DirectLists& lists() { return Block::template shared<DirectLists>(); }
+  JAX_EP_DEVICE static DirectLists& lists() { return Block::template operation_memory<DirectLists>(); }
 
   // Lists this rank's rows of its neighbours' tokens, and tells them which those are.
   JAX_EP_DEVICE void list_copies() const {

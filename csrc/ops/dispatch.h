@@ -90,23 +90,23 @@ JAX_EP_DEVICE void prefetch_tokens(const DispatchCall& call, const ChannelTokens
   }
 }
 
-// Returns false on a fault. `plan` is null unless a small plan travels with the tokens.
+// Returns false on a fault. If the call `plans`, that small plan travels with the tokens.
 template <class RowOps>
 JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens,
-                                   const DispatchCall& call, const SmallPlan* plan) {
+                                   const DispatchCall& call, const SmallPlan& plan, bool plans) {
   const int top_k = call.routing.top_k;
   const bool has_weight_grads = RowOps::kHasWeightGrads && call.wants_weight_grads;
-  if (plan && !plan->count()) return false;
+  if (plans && !plan.count()) return false;
   if (has_weight_grads) clear_weight_grads(channel, tokens, top_k);
   const auto stage = [&](const ScatterStep& step) {
     if (channel.layout().ranks == 1 && !call.fp8.block) return;
     if (channel.spans_nodes()) place_in_outboxes(call.routing, step);
-    if (plan) plan->stage(step);
+    if (plans) plan.stage(step);
     if (call.weighted) step.write_array(step.header.arrays - 1, top_k, call.weights);
     RowOps::stage(call, step);
   };
   const auto receive = [&](const ScatterStep& step) {
-    if (plan) plan->assign(step);
+    if (plans) plan.assign(step);
     RowOps::make_rows(call, step);
   };
   if (!scatter_tiles(channel, tokens, call.tiling, stage, receive)) return false;
@@ -126,7 +126,7 @@ JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall&
   if (ok && !plans && tokens.size == 0) {
     end_launch(channel);  // This block only helps to zero the gaps.
   } else if (ok) {
-    ok = end_call(channel, dispatch_tokens<RowOps>(channel, tokens, call, plans ? &plan : nullptr));
+    ok = end_call(channel, dispatch_tokens<RowOps>(channel, tokens, call, plan, plans));
   }
   if (plans) plan.close(ok);
   if (!ok) return fill_with_nan(call);

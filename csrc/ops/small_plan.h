@@ -100,14 +100,12 @@ class SmallPlan {
     int32_t totals[kSmallExperts + kMaxRanks], counts[kSmallExperts];
     Gap gaps[kSmallExperts];
     uint16_t own_counts[kSmallExperts + 2];
-  };
-  struct Keys {
-    uint32_t of_choice[kPiece];
+    uint32_t keys[kPiece];
   };
 
-  JAX_EP_DEVICE static Memory& memory() { return Block::template shared<Memory>(); }
+  JAX_EP_DEVICE static Memory& memory() { return Block::template operation_memory<Memory>(); }
   // Returns the keys of the channel's choices.
-  JAX_EP_DEVICE static uint32_t* keys() { return Block::template shared<Keys>().of_choice; }
+  JAX_EP_DEVICE static uint32_t* keys() { return memory().keys; }
   JAX_EP_DEVICE ExpertOffsets groups() const {
     return {call_, channel_.layout().ranks, 1, memory().totals, memory().counts, gaps()};
   }

@@ -47,7 +47,8 @@ JAX_EP_DEVICE bool collect_weight_grads(Channel& channel, const ChannelTokens& t
   if (channel.spans_nodes()) {
     post_messages(channel, 0, [&](int link) {
       if (link >= topology.sources) return Payload{};
-      return Payload{weight_grads_from(channel, topology.nodes - topology.link[link].distance),
+      const int distance = channel.route(topology.link[link].rank).distance;
+      return Payload{weight_grads_from(channel, topology.nodes - distance),
                      weight_grads_area(channel, channel.own(), link),
                      int64_t{sizeof(float)} * tokens.size * top_k};
     });

@@ -22,12 +22,12 @@ struct Block {
   // Returns the maximum of the threads' values, but only to thread 0.
   JAX_EP_DEVICE static int reduce_max(int value);
 
-  // Returns the block's one object of type T, which lies in shared memory.
+  // The block has two objects in shared memory: the state of its channel, and that of its
+  // operation. A kernel uses one type for each.
   template <class T>
-  JAX_EP_DEVICE static T& shared();
-  // The same for the channel's state, which is too large for a kernel's static shared memory.
+  JAX_EP_DEVICE static T& channel_memory();
   template <class T>
-  JAX_EP_DEVICE static T& kept();
+  JAX_EP_DEVICE static T& operation_memory();
 
   // Repeats `word` over the memory. Unless the word's four bytes are equal, `data` and `bytes` must
   // be multiples of four.
