@@ -8,12 +8,14 @@
 namespace jax_ep {
 namespace {
 
-// The ring buffers take at most this much, unless a step could then not hold a single token. A rank
-// with no peers uses its ring only to cast to FP8.
-constexpr int64_t kLoneRingBytes = 32 << 20, kNodeRingBytes = 224 << 20;
-constexpr int64_t kNetworkRingBytes = 790 << 20;
+// These are the budgets for the whole buffer in one node, and for the rings across nodes. A buffer
+// takes more only if a step could otherwise not hold a single token.
+constexpr int64_t kNodeBufferBytes = 244 << 20, kNetworkRingBytes = 790 << 20;
+// A ring may always take this much. That is all for a rank with no peers, which only casts in it.
+constexpr int64_t kSmallRingBytes = 32 << 20;
 // A larger slot would save no time, because its signal already costs little beside its rows.
-constexpr int64_t kLargestSlotBytes = 2 << 20;
+constexpr int64_t kLargestSlotBytesDefault = 2 << 20;
+#define kLargestSlotBytes (std::getenv("KNOB5") ? int64_t{std::atoi(std::getenv("KNOB5"))} << 10 : kLargestSlotBytesDefault)
 
 // A NIC needs messages of about this mean size to reach its bandwidth.
 constexpr int64_t kMeanMessageBytes = 76 << 10;
@@ -72,8 +74,10 @@ class Rings {
   const int64_t row_bytes_;
 };
 
-void size_rings_in_one_node(Layout& layout, int64_t row_bytes) {
-  const int64_t budget = layout.ranks > 1 ? kNodeRingBytes : kLoneRingBytes;
+// The ring gets what the other areas leave of the budget.
+void size_ring_in_one_node(Layout& layout, int64_t row_bytes) {
+  const int64_t left = layout.ranks > 1 ? kNodeBufferBytes - layout.rings_at : 0;
+  const int64_t budget = std::max(left, kSmallRingBytes);
   layout.slot_bytes = Rings(layout, row_bytes).slot_bytes(budget / layout.channels / kNodeSlots);
 }
 
@@ -97,9 +101,9 @@ void size_rings_across_nodes(Layout& layout, int64_t row_bytes) {
 Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
                     const Extent& extent, bool recovers) {
   Layout layout{ranks, channels, max_tokens, max_top_k, extent, recovers && ranks > 1};
-  (extent.nodes > 1 ? size_rings_across_nodes : size_rings_in_one_node)(layout, row_bytes);
+  if (extent.nodes > 1) size_rings_across_nodes(layout, row_bytes);
   channels = layout.channels;
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 8; ++i) {
     const char name[] = {'K', 'N', 'O', 'B', char('0' + i), 0};
     layout.knob[i] = std::getenv(name) ? std::atoi(std::getenv(name)) : 0;
   }
@@ -116,6 +120,7 @@ Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int6
   layout.weight_grads_at = layout.plans_at + 2 * extent.sources * layout.plan_bytes;
   layout.rings_at =
       layout.weight_grads_at + 2 * channels * layout.weight_grad_areas() * layout.weight_grads_bytes;
+  if (extent.nodes == 1) size_ring_in_one_node(layout, row_bytes);
   layout.link_rings_at = layout.rings_at + channels * kNodeSlots * layout.slot_bytes;
   layout.total_bytes = layout.link_rings_at + channels * kLinkSlots * layout.link_slot_bytes;
   return layout;

@@ -43,16 +43,17 @@ struct ChannelTokens {
   JAX_EP_HOST_DEVICE ChannelTokens(const Layout& layout, int index, int tokens, int slices = 1)
       : channel(index), channels(layout.channels) {
     if (slices > 1) {
-      channel = index / slices;
+      channel = divide(index, slices).quotient;
       slice = index - channel * slices;
     }
-    size = tokens <= channels ? channel < tokens : (tokens - channel + channels - 1) / channels;
+    size = divide(tokens - channel + channels - 1, channels).quotient;
   }
 
   JAX_EP_HOST_DEVICE int token(int index) const { return index * channels + channel; }
   // Returns the index of the channel's `i`-th choice in a [T, K] array.
   JAX_EP_HOST_DEVICE int choice(int i, int top_k) const {
-    return token(i / top_k) * top_k + i % top_k;
+    const auto [index, k] = divide(i, top_k);
+    return token(index) * top_k + k;
   }
 };
 
@@ -84,7 +85,7 @@ struct Tiling {
   // Returns how many tokens a section of that size can hold.
   JAX_EP_HOST_DEVICE int tokens_in(int64_t section_bytes) const {
     const int room = min<int64_t>(section_bytes, kLargestSection) - header.bytes(0, top_k);
-    return (room - kRowAlignment) / (bytes + 4 * header.arrays * top_k + 1);
+    return divide(room - kRowAlignment, bytes + 4 * header.arrays * top_k + 1).quotient;
   }
 
   // Returns this tiling, with tiles that fit a message. The room for one depends on the epoch.
@@ -101,7 +102,7 @@ struct Tiling {
   }
 
   JAX_EP_HOST_DEVICE Tile tile(const ChannelTokens& own, int index) const {
-    const int run = passes == slices ? index : index / passes;
+    const int run = passes == slices ? index : divide(index, passes).quotient;
     const int pass = own.slice + index - run * passes;
     const int count = min(tokens, own.size - run * tokens);
     const bool is_last = pass == passes - 1;

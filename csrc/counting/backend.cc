@@ -31,10 +31,7 @@ int Transport::put_all(Control& control, int, int count, PutOf put_of) {
 
 inline uint64_t Transport::peek_signal(uint64_t* signal) { return *signal; }
 
-inline bool Transport::test_signal(uint64_t*, uint64_t) {
-  Recorder::current().wait();
-  return true;
-}
+inline void Transport::acquire_signal(uint64_t*) { Recorder::current().wait(); }
 
 // A call that has no fault releases and acquires only the signals within its node.
 static thread_local uint64_t last_signal;

@@ -1,5 +1,6 @@
 // The Python module _jax_ep_counting. It sets up one rank of a job that is not running, and records
-// the rank's `plan_and_dispatch` or its weighted `combine`, of bfloat16 tokens.
+// one call: the rank's `plan_and_dispatch` or its weighted `combine`, of bfloat16 tokens. A second
+// call would read what the first has left where the peers' data belongs.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>

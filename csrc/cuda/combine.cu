@@ -1,4 +1,7 @@
 // Combine on the GPU. A warp sums a segment of a token's rows in registers.
+#ifdef BULK
+#define kLaunchBytes (kWorkspaceBytes + kChannelBytes + 16 * (STAGES * 2048 + 128))
+#endif
 #include "csrc/cuda/kernels.cuh"
 #include "csrc/cuda/sum.cuh"
 #include "csrc/cuda/work_items.cuh"
@@ -34,7 +37,7 @@ struct RowOps {
             const int bytes = min(Segment::kWidth, step.tile.width - first) * sizeof(T);
             if (lane() < later.rows) {
               const std::byte* at = call.rows + (work_list().row[later.entry + lane()] * call.width + step.tile.column + first) * sizeof(T);
-              asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes & -16));
+              Block::prefetch_row(at, bytes);
             }
           }
         }
@@ -93,6 +96,9 @@ struct RowOps {
                            : step.reserve_total(item.token, item.rows > 0);
       return item.peer != nullptr;
     };
+#ifdef BULK
+    cuda::ptx::fence_proxy_async();
+#endif
     for_each_sum(call, step, step.tokens_added_here(), prepare, [&](const WorkItem& item, auto& sum) {
       const std::byte* found = look(step, item.token, 0);
       add_rows(call, step, item, sum);
@@ -111,6 +117,10 @@ template <class T, class Wire, int N>
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_combine(const __grid_constant__ Comm comm, const __grid_constant__ CombineCall call) {
   wait_for_earlier_kernels();
+#ifdef BULK
+  BulkRing::own().open();
+  cuda::ptx::fence_proxy_async();
+#endif
   run_combine<RowOps<T, Wire, N>>(comm, blockIdx.x, call);
 }
 

@@ -31,8 +31,9 @@ __device__ __forceinline__ void for_each_token(const DispatchCall& call, const S
 template <class Work>
 __device__ __forceinline__ void for_each_own(const Tile& tile, int parts, Work work) {
   JAX_EP_NO_UNROLL
-  for (int item = warp(); item < tile.tokens * parts; item += kWarps) {
-    work(item / parts, item % parts);
+  for (int task = warp(); task < tile.tokens * parts; task += kWarps) {
+    const auto [i, part] = divide(task, parts);
+    work(i, part);
   }
 }
 

@@ -20,8 +20,9 @@ struct RowOps {
     const int bytes = step.tile.width * sizeof(T), parts = CopySegment::count(bytes);
     JAX_EP_NO_UNROLL
     for (int task = warp(); task < lists.copies * parts; task += kWarps) {
-      const RowCopy row = lists.copy[task / parts];
-      const int at = task % parts * CopySegment::kWidth;
+      const auto [index, part] = divide(task, parts);
+      const RowCopy row = lists.copy[index];
+      const int at = part * CopySegment::kWidth;
       copy(access_bytes(bytes, row.from), row.from + at, Cache::kPass,
            min(bytes - at, CopySegment::kWidth), [&](auto use) { use(row.to + at); }, Cache::kPass);
     }
@@ -67,8 +68,8 @@ struct RowOps {
       const int parts = Segment::count(step.tile.width);
       JAX_EP_NO_UNROLL
       for (int task = warp(); task < step.tile.tokens * parts; task += kWarps) {
-        const int i = task / parts;
-        Sum<Segment> total(task % parts, step.tile.width);
+        const auto [i, part] = divide(task, parts);
+        Sum<Segment> total(part, step.tile.width);
         add_token(call, lists.terms + i * call.routing.top_k, total);
         if (call.addend) total.add_row(Row(), call.addend + token_offset(call, step, i));
         total.store(Row(), call.y + token_offset(call, step, i));

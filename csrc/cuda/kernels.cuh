@@ -6,6 +6,9 @@
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/warp.cuh"
 
+#ifndef kLaunchBytes
+#define kLaunchBytes kSharedBytes
+#endif
 namespace jax_ep::gpu {
 
 // Every kernel begins with this. It may start while the one before it in the stream is ending.
@@ -16,13 +19,13 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 }
 
 template <class... Arguments>
-void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
+static void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
             Arguments... arguments) {
   void* pointers[] = {&arguments...};
   cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
   attribute.val.programmaticStreamSerializationAllowed = 1;
-  static const bool pdl = std::getenv("KNOB_PDL");
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), kSharedBytes,
+  const bool pdl = std::getenv("KNOB_PDL");
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), kLaunchBytes,
                                   static_cast<cudaStream_t>(stream), &attribute, pdl};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
         "launching a kernel");
@@ -32,12 +35,12 @@ void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
 // may be waiting for that very launch. To avoid this deadlock, `describe` loads them all
 // beforehand.
 template <class Kernel>
-void preload(Kernel kernel) {
+static void preload(Kernel kernel) {
   const void* function = reinterpret_cast<const void*>(kernel);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, function), "loading jax-ep's kernels");
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kSharedBytes),
+                             kLaunchBytes),
         "giving jax-ep's kernels their shared memory");
 }
 

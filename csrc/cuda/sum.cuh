@@ -1,6 +1,7 @@
 // How a warp sums a segment of several rows in its registers.
 #pragma once
 
+#include "csrc/cuda/bulk_ring.cuh"
 #include "csrc/cuda/formats.cuh"
 
 namespace jax_ep::gpu {
@@ -26,6 +27,21 @@ struct Sum {
   template <class Format, class Next, class Weight>
   __device__ __forceinline__ void add(Format format, int count, Next next, Weight weight) {
     using Term = Fragment<Format, Segment>;
+#if defined(BULK) && __CUDA_ARCH__ >= 900
+    if constexpr (!Format::kIsFp8 && !Segment::kRagged && sizeof(Term) == 4 * kVectorBytes) {
+      constexpr int kSize = kVectorBytes / N;
+      const int bytes = min(segment.width - segment.first, Segment::kWidth) * kSize;
+      return BulkRing::own().read(
+          count, bytes, [&] { return next() + segment.first * kSize; },
+          [&](int j, const std::byte* copy) {
+            Term term;
+            segment.for_each([&](int d, int) {
+              term.bits[d].vector.words[0] = reinterpret_cast<const uint4*>(copy)[d * kWarp + lane()];
+            });
+            add(term, weight(j));
+          });
+    }
+#endif
     constexpr int kFit = max<int>(1, min<int>(4, kTermBytes / sizeof(Term)));
     constexpr int kTerms = Segment::kRagged || N == 1 ? 1 : kFit;
     JAX_EP_NO_UNROLL

@@ -85,7 +85,8 @@ __device__ __forceinline__ void for_each_item(const Call& call, const SomeStep& 
     list_items(call, step, range, first, min(batch, range.size() - first), prepare);
     __syncthreads();
     for (int task = warp(), tasks = list.size * parts; task < tasks;) {
-      work(list.items[task / parts], task % parts);
+      const auto [item, part] = divide(task, parts);
+      work(list.items[item], part);
       if (lane() == 0) task = atomicAdd(&list.next_task, 1);
       task = __shfl_sync(kAllLanes, task, 0);
     }

@@ -27,6 +27,18 @@ JAX_EP_DEVICE const float* weights_of(const CombineCall& call, const Step& step,
   return (call.weight_of ? call.weight_of : call.weights) + call.routing.choice(source, step.token(i));
 }
 
+JAX_EP_DEVICE void prefetch_rows(const CombineCall& call, const ChannelTokens& tokens, int first, int ranks) {
+  const Routing& routing = call.routing;
+  const int each = tokens.size * routing.top_k;
+  const int64_t bytes = call.width * size_of(call.element);
+  if (each * bytes > (1 << 20)) return;
+  block_for(ranks * each, [&](int i) {
+    const int source = Channel::topology().neighbour(first + i % ranks);
+    const int32_t row = routing.row_of[routing.choice(source, 0) + tokens.choice(i / ranks, routing.top_k)];
+    if (routing.is_row(row)) Block::prefetch_row(call.rows + row * bytes, bytes);
+  });
+}
+
 // Only a token's owner has its router weights, and the ranks that hold its rows need them to sum.
 // Returns false on a fault.
 JAX_EP_DEVICE bool gather_weights(Channel& channel, const ChannelTokens& tokens,
@@ -88,6 +100,7 @@ JAX_EP_DEVICE bool reduce_tiles(Channel& channel, const ChannelTokens& tokens,
     if (has_more && channel.topology().node_size > 1) {
       RowOps::push_sums(call, order.step(pushed, n));
       signal_node(channel, n);
+      if (channel.layout().knob[4] % 2) prefetch_rows(call, tokens, 0, 1);
     }
     if (n > 0 && !receive_sums<RowOps>(call, order, order.step(added, n - 1))) return false;
     if (!has_more) break;
@@ -118,6 +131,7 @@ JAX_EP_DEVICE void run_combine(const Comm& comm, int index, const CombineCall& c
   if (tokens.size == 0) return;
   Channel channel(comm, index, call.fingerprint);
   const bool ok = run_call(channel, &call.routing, [&] {
+    if (comm.layout.knob[4] && comm.layout.knob[4] < 3) prefetch_rows(call, tokens, comm.layout.knob[4] == 1, channel.topology().node_size - (comm.layout.knob[4] == 1));
     if (call.gathers_weights && !gather_weights(channel, tokens, call)) return false;
     return reduce_tiles<RowOps>(channel, tokens, call);
   });

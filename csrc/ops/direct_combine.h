@@ -50,7 +50,8 @@ class DirectCombine {
   JAX_EP_DEVICE void list_copies() const {
     const Topology& topology = channel_.topology();
     block_for((topology.node_size - 1) * choices_, [&](int index) {
-      const int owner = topology.neighbour(1 + index / choices_), i = index % choices_;
+      const auto [neighbour, i] = divide(index, choices_);
+      const int owner = topology.neighbour(1 + neighbour);
       const std::byte* row = row_of(owner, i);
       std::byte* slot = channel_.slot(channel_.route(owner).buffer, 0);
       *arrived(slot, topology.local, i) = row != nullptr;
@@ -67,7 +68,7 @@ class DirectCombine {
     // The loop starts at the far end of the block, so that it runs beside `list_copies`.
     JAX_EP_NO_UNROLL
     for (int i = Block::size() - 1 - Block::thread(); i < choices_; i += Block::size()) {
-      const int k = i % top_k, choice = step_.choice(i, top_k);
+      const int k = divide(i, top_k).remainder, choice = step_.choice(i, top_k);
       Term term{row_of(channel_.rank(), i), nullptr, call_.weighted ? call_.weights[choice] : 1};
       const int32_t* ranks = routing_.rank_of + choice - k;
       const int turn = turn_of(ranks[k]);

@@ -44,7 +44,8 @@ JAX_EP_DEVICE void place_in_outboxes(const Routing& routing, const Step& step) {
   step.clear_outboxes();
   Block::sync();
   block_for((topology.nodes - 1) * step.tile.tokens, [&](int index) {
-    const int distance = 1 + index / step.tile.tokens, i = index % step.tile.tokens;
+    const auto [other_node, i] = divide(index, step.tile.tokens);
+    const int distance = 1 + other_node;
     const auto is_there = [&](int rank) { return topology.routes[rank].distance == distance; };
     step.reserve(topology.forwarder_links[distance], i, is_routed(routing, step, i, is_there));
   });
@@ -93,7 +94,7 @@ JAX_EP_DEVICE void prefetch_tokens(const DispatchCall& call, const ChannelTokens
 // Returns false on a fault. If the call `plans`, that small plan travels with the tokens.
 template <class RowOps>
 JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens,
-                                   const DispatchCall& call, const SmallPlan& plan, bool plans) {
+                                   const DispatchCall& call, SmallPlan& plan, bool plans) {
   const int top_k = call.routing.top_k;
   const bool has_weight_grads = RowOps::kHasWeightGrads && call.wants_weight_grads;
   if (plans && !plan.count()) return false;
@@ -121,7 +122,7 @@ JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall&
   const bool plans = RowOps::kMayPlan && small.channels > 0;
   if (plans) prefetch_tokens(call, tokens);
   Channel channel(comm, index, call.fingerprint);
-  const SmallPlan plan(channel, tokens, small);
+  SmallPlan plan(channel, tokens, small);
   bool ok = begin_call(channel, false, plans ? nullptr : &call.routing);
   if (ok && !plans && tokens.size == 0) {
     end_launch(channel);  // This block only helps to zero the gaps.
@@ -133,6 +134,7 @@ JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall&
   if (__builtin_expect(channel.topology().excluded > 0 && !plans, false)) {
     zero_excluded(channel, tokens, call);
   }
+  if (plans && small.align == 1 && !call.zero_tail) return;  // There is nothing to zero.
   const Gap* gaps = plans ? plan.gaps() : call.routing.gaps;
   zero_gaps(call, gaps, index, plans ? small.channels : comm.layout.channels);
 }

@@ -20,7 +20,7 @@ JAX_EP_DEVICE int bin_of(int32_t id, int experts) {
 // Returns a choice's key, and writes its `rank_of`. `index` is its index within its bin and piece.
 JAX_EP_DEVICE uint32_t make_key(const PlanCall& call, int choice, int bin, int index) {
   const bool is_routed = bin >= 0 && bin < call.experts;
-  call.routing.rank_of[choice] = is_routed ? bin / call.routing.local_experts : -1;
+  call.routing.rank_of[choice] = is_routed ? divide(bin, call.routing.local_experts).quotient : -1;
   return is_routed ? bin << kIndexBits | index : kNoKey;
 }
 
@@ -74,8 +74,9 @@ class ExpertOffsets {
     const int total = block_scan<kRun>(
         size_ * per_expert_,
         [&](int i) {
-          const int expert = rank * size_ + i / per_expert_, rest = i % per_expert_;
-          return expert < call_.experts ? count(rest / pieces_, expert, rest % pieces_) : 0;
+          const auto [l, rest] = divide(i, per_expert_);
+          const auto [source, piece] = pieces_ == 1 ? Division{rest, 0} : divide(rest, pieces_);
+          return rank * size_ + l < call_.experts ? count(source, rank * size_ + l, piece) : 0;
         },
         [&](int i, int before) { totals_[i] = before; });
     if (Block::thread() == 0) totals_[size_ * per_expert_] = total;

@@ -52,12 +52,13 @@ JAX_EP_DEVICE LinkFault verify_link(const Channel& channel, int peer, uint64_t s
   const bool is_remote = route.distance > 0;
   LinkCheck& received = link_check(channel, channel.own(), peer);
   const auto has_signal = [&] {
-    return is_remote ? Transport::test_signal(&received.signal, 1)
+    return is_remote ? Transport::peek_signal(&received.signal) != 0
                      : Atomics::load_acquire(&received.signal) != 0;
   };
   for (uint32_t polls = 0; !has_signal(); Timer::back_off(++polls)) {
     if (Timer::since(start_ns) > timeout_ns) return LinkFault::kNoSignal;
   }
+  if (is_remote) Transport::acquire_signal(&received.signal);
   const uint64_t pattern = link_pattern(channel, peer);
   if (received.data != pattern) return LinkFault::kBadWrite;
   const bool can_pull = is_remote || link_check(channel, route.buffer, peer).data == pattern;

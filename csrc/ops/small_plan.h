@@ -3,7 +3,8 @@
 // The blocks of one rank cannot wait for each other, so each makes the part of the plan that its
 // own channel needs. It counts all the rank's choices as one piece. The counts and the keys of its
 // own tokens travel in the tiles' headers, as do any router weights. Every channel then sizes the
-// same groups, and assigns rows to its own tokens of every rank.
+// same groups, and assigns rows to its own tokens of every rank. Channels that have slices of the
+// same token write the same values to the same places.
 #pragma once
 
 #include "csrc/ops/expert_offsets.h"
@@ -22,7 +23,7 @@ class SmallPlan {
   }
 
   // Counts the choices, before the first step. Returns false on a fault.
-  JAX_EP_DEVICE bool count() const {
+  JAX_EP_DEVICE bool count() {
     if (is_misplaced_) {
       refuse_mesh(channel_, call_);
       return false;
@@ -33,7 +34,7 @@ class SmallPlan {
         [&](int bin, int count) { memory().own_counts[bin] = count; }, choices(),
         [&](int i) { return choice(i); },
         [&](int i, int bin, int index) { keys()[i] = make_key(call_, choice(i), bin, index); });
-    return true;
+    return has_counted_ = true;
   }
 
   // Writes the plan's part of a tile's header.
@@ -53,18 +54,18 @@ class SmallPlan {
     const int rank = channel_.rank(), top_k = routing.top_k, each = step.tile.tokens * top_k;
     const ExpertOffsets made = groups();
     const auto key = [&](int i) {
-      const int source = i / each;
-      if (source == rank) return keys()[step.tile.first * top_k + i % each];
+      const auto [source, j] = divide(i, each);
+      if (source == rank) return keys()[step.tile.first * top_k + j];
       if (channel_.route(source).is_excluded()) return kNoKey;
-      return step.source(source).words()[step.array_at(0, top_k) + i % each];
+      return step.source(source).words()[step.array_at(0, top_k) + j];
     };
     const int size = channel_.layout().ranks * each;
     // Load the first key before the counts, so that their latencies overlap.
     const uint32_t first = Block::thread() < size ? key(Block::thread()) : kNoKey;
     if (step.number == 0) size_groups(step);
     block_for(size, [&](int i) {
-      const int source = i / each;
-      routing.row_of[routing.choice(source, 0) + step.choice(i % each, top_k)] =
+      const auto [source, j] = divide(i, each);
+      routing.row_of[routing.choice(source, 0) + step.choice(j, top_k)] =
           made.row_of(rank, source, 0, i == Block::thread() ? first : key(i));
     });
     if (routing.weight_of) step.gather_array(1, routing, call_.weights, routing.weight_of);
@@ -123,7 +124,9 @@ class SmallPlan {
   JAX_EP_DEVICE void clear() const {
     const Routing& routing = call_.routing;
     block_for(choices(), [&](int i) {
-      routing.rank_of[choice(i)] = -1;
+      // Another slice of the token may still push by `rank_of`, to a peer that will not fail. If
+      // this block has not counted, it has not signalled either, and every peer will.
+      if (!has_counted_) routing.rank_of[choice(i)] = -1;
       JAX_EP_NO_UNROLL
       for (int source = 0; source < channel_.layout().ranks; ++source) {
         routing.row_of[routing.choice(source, 0) + choice(i)] = -1;
@@ -143,13 +146,14 @@ class SmallPlan {
   const ChannelTokens& tokens_;
   const PlanCall& call_;
   const bool is_misplaced_;
+  bool has_counted_ = false;
 };
 
 // Makes a small plan alone. With no dispatch to travel with, its tiles are only headers.
 JAX_EP_DEVICE void run_small_plan(const Comm& comm, int index, const PlanCall& call) {
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens);
   Channel channel(comm, index, call.fingerprint);
-  const SmallPlan plan(channel, tokens, call);
+  SmallPlan plan(channel, tokens, call);
   plan.close(run_call(channel, nullptr, [&] {
     return plan.count() && scatter_tiles(
                                channel, tokens, call.tiling,

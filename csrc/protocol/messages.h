@@ -43,23 +43,41 @@ JAX_EP_DEVICE void post_messages(const Channel& channel, int message, PayloadOf 
 }
 
 // Waits until `message` has arrived on every link. Returns false on a fault.
-JAX_EP_DEVICE bool wait_for_messages(const Channel& channel, int message) {
+//
+// A scatter waits for its links before it signals its node, and a combine does the opposite. So
+// ranks that are in different calls could wait for each other. To end that with the right error, a
+// scatter `announces` its call to the node if its first wait is long.
+JAX_EP_DEVICE bool wait_for_messages(const Channel& channel, int message, bool announces = false) {
   const Topology& topology = channel.topology();
   const uint64_t count = channel.messages_before(message + 1);
+  const auto word_from = [&](int peer) {
+    return &channel.flags(channel.own(), peer).message[(count - 1) % 2];
+  };
+  const auto announce = [&] {
+    if (announces) announce_call(channel);
+    announces = false;
+  };
   bool ok = true;
   block_for(topology.links - 1, [&](int i) {
     const int peer = topology.link[i + 1].rank;
-    uint64_t* word = &channel.flags(channel.own(), peer).message[(count - 1) % 2];
     Signal signal;
     const auto has_arrived = [&] {
-      signal = {Transport::peek_signal(word)};
-      // This test pairs with the put in `post_messages`.
-      return signal.has_reached(count) && Transport::test_signal(word, signal.word);
+      signal = {Transport::peek_signal(word_from(peer))};
+      return signal.has_reached(count);
     };
-    ok = ok && wait_until(channel, peer, has_arrived) && check_signal(channel, peer, signal);
+    if (!(ok = ok && wait_until(channel, peer, has_arrived, announce))) return;
+    if (__builtin_expect(!signal.disagrees(channel), true)) return;
+    Transport::acquire_signal(word_from(peer));
+    ok = check_signal(channel, peer, signal);
   });
-  // This barrier orders the tests before whatever the other threads do next.
-  return Block::all(ok);
+  if (!Block::all(ok)) return false;
+  // The acquires come once all messages are here, so that one flush of the NIC's writes covers them
+  // all. Each pairs with the put in `post_messages`.
+  block_for(topology.links - 1,
+            [&](int i) { Transport::acquire_signal(word_from(topology.link[i + 1].rank)); });
+  // This barrier orders the acquires before whatever the other threads do next.
+  Block::sync();
+  return true;
 }
 
 }  // namespace jax_ep

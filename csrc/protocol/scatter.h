@@ -68,17 +68,18 @@ struct ScatterStep : Step {
   JAX_EP_DEVICE void gather_array(int index, const Routing& routing, const float* own,
                                   float* all) const {
     const int top_k = routing.top_k, each = tile.tokens * top_k, first = array_at(index, top_k);
-    map_in_runs<4>(
+    map_in_runs<2>(
         channel.layout().ranks * each, Block::thread(), Block::size(),
         [&](int i) {
-          const int rank = i / each;
+          const auto [rank, j] = divide(i, each);
           if (channel.route(rank).is_excluded()) return 0.0f;
-          if (rank == channel.rank()) return own[choice(i % each, top_k)];
-          return bit_cast<float>(source(rank).words()[first + i % each]);
+          if (rank == channel.rank()) return own[choice(j, top_k)];
+          return bit_cast<float>(source(rank).words()[first + j]);
         },
         [](int, float value) { return value; },
         [&](int i, float value) {
-          all[routing.choice(i / each, 0) + choice(i % each, top_k)] = value;
+          const auto [rank, j] = divide(i, each);
+          all[routing.choice(rank, 0) + choice(j, top_k)] = value;
         });
   }
 };
@@ -95,16 +96,15 @@ JAX_EP_DEVICE bool run_scatter(Channel& channel, int steps, Stage stage, Post po
   JAX_EP_NO_UNROLL
   for (int n = 0; n <= steps; ++n) {
     if (spans_nodes && n > 0) {
-      if (!wait_for_messages(channel, n - 1)) return false;
+      if (!wait_for_messages(channel, n - 1, /*announces=*/n == 1)) return false;
       signal_node(channel, n - 1);
     }
     if (n < steps) stage(n);
     if (n < steps && !spans_nodes) signal_node(channel, n);
     if (n > 0 && !wait_for_node(channel, n - 1)) return false;
+    // The post must follow that wait. The receiver's neighbours pull from its inbox too, and only
+    // this node's signals show that every rank has finished with the inbox that it will overwrite.
     if (spans_nodes && n < steps) post(n);
-    // A neighbour that is in a combine waits for this rank before it sends on its links. This lets
-    // it find the mismatch, where otherwise the two calls could wait for each other.
-    if (spans_nodes && n == 0) signal_node(channel, -1);
     if (n > 0) receive(n - 1);
   }
   channel.advance(steps, steps);

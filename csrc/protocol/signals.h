@@ -53,7 +53,7 @@ JAX_EP_DEVICE void for_each_neighbour(const Channel& channel, Use use) {
 }
 
 // Tells the node's other ranks that this one has done its part of `step`, and of all earlier steps.
-// Step -1 tells them only which call it is in. The whole block calls it.
+// The whole block calls it.
 JAX_EP_DEVICE void signal_node(const Channel& channel, int step) {
   // This barrier orders every thread's reads and writes before the release below.
   Block::sync();
@@ -61,6 +61,18 @@ JAX_EP_DEVICE void signal_node(const Channel& channel, int step) {
     // This release pairs with the acquire in `wait_for_neighbour`.
     Atomics::store_release(&flags.step, Signal::of(channel, channel.steps_before(step + 1)).word);
   });
+}
+
+// Tells the node's other ranks which call this one is in, before it has signalled any step of it.
+// One thread calls it.
+JAX_EP_DEVICE void announce_call(const Channel& channel) {
+  const Topology& topology = channel.topology();
+  JAX_EP_NO_UNROLL
+  for (int i = 1; i < topology.node_size; ++i) {
+    Flags& flags = channel.flags(channel.route(topology.neighbour(i)).buffer, channel.rank());
+    // This is a release because a neighbour may still be waiting for the signal that it replaces.
+    Atomics::store_release(&flags.step, Signal::of(channel, channel.steps_before(0)).word);
+  }
 }
 
 // Waits until `peer` has signalled `step`. One thread calls it. Returns false on a fault.
@@ -73,7 +85,7 @@ JAX_EP_DEVICE bool wait_for_neighbour(const Channel& channel, int peer, int step
     signal = {Atomics::load_acquire(word)};
     return signal.has_reached(count) || signal.disagrees(channel);
   };
-  return wait_until(channel, peer, has_arrived) && check_signal(channel, peer, signal);
+  return wait_until(channel, peer, has_arrived, [] {}) && check_signal(channel, peer, signal);
 }
 
 // Waits until the whole node has signalled `step`. The whole block calls it. Returns false on a

@@ -40,10 +40,10 @@ struct TokenRange {
   JAX_EP_DEVICE int size() const { return count * neighbours; }
   // Consecutive tokens belong to different neighbours, so that a block uses all the links at once.
   JAX_EP_DEVICE TokenOfRank at(int index, const Tile& tile) const {
-    const int position = index / neighbours, neighbour = first_neighbour + index % neighbours;
-    const int source = Channel::spans_nodes() ? (first + position) / tile.tokens : 0;
-    return {Channel::topology().source(neighbour, source), first + position - source * tile.tokens,
-            position};
+    const auto [position, neighbour] = divide(index, neighbours);
+    const auto [source, i] = Channel::spans_nodes() ? divide(first + position, tile.tokens)
+                                                    : Division{0, first + position};
+    return {Channel::topology().source(first_neighbour + neighbour, source), i, position};
   }
 };
 

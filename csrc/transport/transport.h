@@ -26,8 +26,8 @@ struct Put {
 
 // The device's side.
 //
-// The protocol relies on one promise: once `test_signal` has seen the signal of a put, the data of
-// that put can be read. Different puts may arrive in any order.
+// The protocol relies on one promise: once `acquire_signal` has seen the signal of a put, the data
+// of that put can be read. Different puts may arrive in any order.
 struct Transport {
   // False in a module that is built for one node. The compiler then drops the code for the network.
   JAX_EP_DEVICE static bool is_available();
@@ -41,8 +41,8 @@ struct Transport {
 
   // Returns the signal's value, with no promise about its put's data. It is cheap enough to poll.
   JAX_EP_DEVICE static uint64_t peek_signal(uint64_t* signal);
-  // Whether the signal has that value. One thread calls it, and it acts as an acquire.
-  JAX_EP_DEVICE static bool test_signal(uint64_t* signal, uint64_t value);
+  // One thread calls this after `peek_signal` has shown a put's signal, which is never 0.
+  JAX_EP_DEVICE static void acquire_signal(uint64_t* signal);
 };
 
 // What the host keeps for one rank's puts, if the transport needs anything there.

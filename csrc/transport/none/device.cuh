@@ -13,6 +13,6 @@ JAX_EP_DEVICE int Transport::put_all(Control&, int, int, PutOf) {
 }
 
 JAX_EP_DEVICE uint64_t Transport::peek_signal(uint64_t*) { return 0; }
-JAX_EP_DEVICE bool Transport::test_signal(uint64_t*, uint64_t) { return false; }
+JAX_EP_DEVICE void Transport::acquire_signal(uint64_t*) {}
 
 }  // namespace jax_ep

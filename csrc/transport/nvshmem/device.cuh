@@ -88,11 +88,12 @@ JAX_EP_DEVICE uint64_t Transport::peek_signal(uint64_t* signal) {
 
 // NVSHMEM promises that a put's data has arrived only to those who see its signal through a test
 // or a wait, and its waits have no deadline. How it keeps the promise depends on the version and
-// the transport: 3.4.5's test flushes the NIC's writes if the proxy is in use, and not under IBGDA.
-JAX_EP_DEVICE bool Transport::test_signal(uint64_t* signal, uint64_t value) {
-  if (!nvshmem_uint64_test(signal, NVSHMEM_CMP_EQ, value)) return false;
+// the transport: 3.4.5's test does not flush the NIC's writes under IBGDA, and with the proxy it
+// flushes only if this rank has posted something since the last flush.
+JAX_EP_DEVICE void Transport::acquire_signal(uint64_t* signal) {
+  nvshmem_uint64_test(signal, NVSHMEM_CMP_NE, 0);
   // This load makes the test an acquire, which pairs with the put.
-  return Atomics::load_acquire(signal) == value;
+  Atomics::load_acquire(signal);
 }
 
 }  // namespace jax_ep

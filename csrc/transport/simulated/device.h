@@ -22,8 +22,6 @@ inline uint64_t Transport::peek_signal(uint64_t* signal) {
   return __atomic_load_n(signal, __ATOMIC_RELAXED);
 }
 
-inline bool Transport::test_signal(uint64_t* signal, uint64_t value) {
-  return Atomics::load_acquire(signal) == value;
-}
+inline void Transport::acquire_signal(uint64_t* signal) { Atomics::load_acquire(signal); }
 
 }  // namespace jax_ep

@@ -104,7 +104,7 @@ def _add_up(rows: Array, index: Array, group: Group) -> Array:
     tokens, capacity = results * pieces, count * pieces
     index = index[:, :, None]
     row_of = jnp.where(index < 0, -1, index * pieces + lax.iota(jnp.int32, pieces))
-    # Combine reads `rank_of` only to count the choices for excluded ranks, and we have none.
+    # With `shares_choices`, combine reads `rank_of` only to count choices for excluded ranks.
     # `gaps` says that the rows are one group, with no padding and no tail.
     routing = Routing(
         row_of=row_of.reshape(group.ranks, tokens, 1),
