@@ -248,6 +248,7 @@ def test_counts_that_pass_two_to_the_31_and_32(native_backend, monkeypatch, firs
         job.assert_close(job.get(function(*job.put(inputs))), dense_round_trip(*inputs))
 
 
+@pytest.mark.slow
 def test_more_steps_than_a_signal_can_count(native_backend, several_ranks):
     """Its count wraps at 8,192, and a round trip is at least three steps on the only channel."""
     job, trips = Job(native_backend, min(4, jax.device_count()), num_sms=1), 2800
