@@ -84,7 +84,7 @@ struct Step {
     outbox(link).place(i, tile) = place;
     return is_present ? outbox(link).row(place, tile) : nullptr;
   }
-  // Sends the outbox of each link for which `is_filled(link)`, and a bare signal on the others.
+  // Sends the outbox of each link for which `is_filled(link)`, and only a signal on the others.
   template <class IsFilled>
   JAX_EP_DEVICE void post_outboxes(IsFilled is_filled) const {
     post_messages(channel, message, [&](int link) {

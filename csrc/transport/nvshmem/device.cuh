@@ -6,7 +6,6 @@
 
 #include <cuda/atomic>
 
-#include "csrc/cuda/warp.cuh"
 #include "csrc/protocol/loops.h"
 #include "csrc/transport/transport.h"
 
@@ -24,7 +23,7 @@ JAX_EP_DEVICE void* mapped_target(Control& control, const Put& put) {
 template <class Word>
 JAX_EP_DEVICE void copy_words(void* target, const void* source, int64_t bytes) {
   map_in_runs<8>(
-      ceil_div<int64_t>(bytes, sizeof(Word)), threadIdx.x, gpu::kThreads,
+      ceil_div<int64_t>(bytes, sizeof(Word)), Block::thread(), Block::size(),
       [&](int i) { return __ldcs(static_cast<const Word*>(source) + i); },
       [](int, Word word) { return word; },
       [&](int i, Word word) { static_cast<Word*>(target)[i] = word; });
@@ -56,25 +55,26 @@ JAX_EP_DEVICE void copy_to_mapped_peers(Control& control, int count, PutOf put_o
 // before it. On IBGDA an add also takes fewer work requests.
 template <class PutOf>
 JAX_EP_DEVICE int Transport::put_all(Control& control, int, int count, PutOf put_of) {
-  using namespace gpu;
+  constexpr int kWarp = 32;
+  const int warp = Block::thread() / kWarp, lane = Block::thread() % kWarp;
   __syncthreads();
   bool is_any_mapped = false;
   block_for(count, [&](int i) { is_any_mapped |= mapped_target(control, put_of(i)) != nullptr; });
   if (__syncthreads_or(is_any_mapped)) copy_to_mapped_peers(control, count, put_of);
-  if (warp() >= count) return -1;
+  if (warp >= count) return -1;
 
   // The barriers and this fence order the block's writes before the NIC's reads, and before the
   // signals to mapped peers.
   cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_system);
   JAX_EP_NO_UNROLL
-  for (int i = warp(); i < count; i += kWarps) {
+  for (int i = warp; i < count; i += Block::size() / kWarp) {
     const Put put = put_of(i);
     if (put.to == Put::kNowhere) continue;
     const int process = control.epoch.processes[put.to];
     if (put.bytes > 0 && !mapped_target(control, put)) {
       nvshmemx_putmem_signal_nbi_warp(put.target, put.source, put.bytes, put.signal, put.increase,
                                       NVSHMEM_SIGNAL_ADD, process);
-    } else if (lane() == 0) {
+    } else if (lane == 0) {
       nvshmemx_signal_op(put.signal, put.increase, NVSHMEM_SIGNAL_ADD, process);
     }
     __syncwarp();
@@ -88,8 +88,8 @@ JAX_EP_DEVICE uint64_t Transport::peek_signal(uint64_t* signal) {
 
 // NVSHMEM promises that a put's data has arrived only to those who see its signal through a test
 // or a wait, and its waits have no deadline. How it keeps the promise depends on the version and
-// the transport: 3.4.5's test does not flush the NIC's writes under IBGDA, and with the proxy it
-// flushes only if this rank has posted something since the last flush.
+// the transport: 3.4.5's test does not flush the NIC's writes under IBGDA, and with the proxy
+// 3.5.19's flushes only if this rank has posted something since the last flush.
 JAX_EP_DEVICE void Transport::acquire_signal(uint64_t* signal) {
   nvshmem_uint64_test(signal, NVSHMEM_CMP_NE, 0);
   // This load makes the test an acquire, which pairs with the put.
