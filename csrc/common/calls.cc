@@ -39,7 +39,6 @@ void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width,
                 Fp8 fp8) {
   const int most = layout.channels / tokens;
   if (tokens > kFewTokens || most < 2 || tiling.passes > 1 || layout.extent.nodes > 1) return;
-  if (layout.knob[2]) return;
   const int room = max(kSmallestSliceBytes, round_up(ceil_div(tiling.bytes, most), kRowAlignment));
   Tiling sliced = tiling;
   // With FP8, a slice is whole blocks, so the first try may give too many.
@@ -52,7 +51,8 @@ void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width,
 
 // Returns the tiling of a scatter. With a `width` of 0, it moves only headers.
 Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header header,
-                      int64_t width = 0, int element_bytes = 1, Fp8 fp8 = {}, bool may_slice = false) {
+                      int64_t width = 0, int element_bytes = 1, Fp8 fp8 = {},
+                      bool may_slice = false) {
   Tiling tiling{header, routing.top_k};
   const bool uses_slots = layout.ranks > 1 || fp8.block;
   const int64_t slot_bytes = uses_slots ? layout.slot_bytes : Tiling::kLargestSection;
@@ -68,7 +68,8 @@ Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header heade
   const int share = ceil_div(routing.tokens, layout.channels);
   const int64_t section = min(slot_bytes / layout.ranks, Tiling::kLargestSection);
   const int pushed = section / kRowAlignment * kRowAlignment;
-  if (!(layout.knob[1] && width) && layout.ranks > 1 && tiling.passes == tiling.slices && int64_t{share} * tiling.bytes <= kPushedBytes &&
+  if (layout.ranks > 1 && tiling.passes == tiling.slices &&
+      int64_t{share} * tiling.bytes <= kPushedBytes &&
       share <= min(tiling.tokens, tiling.tokens_in(pushed))) {
     tiling.pushed_bytes = pushed;
   } else if (width) {
@@ -126,7 +127,6 @@ void set_tiling(const Layout& layout, CombineCall& call) {
 bool set_direct_tiling(const Layout& layout, CombineCall& call) {
   const Routing& routing = call.routing;
   const int share = ceil_div(routing.tokens, layout.channels);
-  if (layout.knob[3]) return false;
   if (routing.tokens > kFewTokens || layout.extent.nodes > 1 || layout.ranks == 1) return false;
   const int choices = share * routing.top_k;
   if (choices > kMaxTopK || choices * layout.ranks > kDirectChoices) return false;

@@ -116,8 +116,8 @@ struct CombineCall {
   Fp8 fp8;                // If `fp8.block` is not 0, they travel in FP8 instead.
   int64_t width;
   bool weighted;
-  const std::byte* rows;    // [C, width]
-  const float* weights;     // [T, K], if weighted.
+  const std::byte* rows;  // [C, width]
+  const float* weights;   // [T, K], if weighted.
   // [R, T, K]: every rank's weights, if there are any and other ranks too. They came with the plan,
   // or else the call `gathers_weights` into this array first.
   float* weight_of;

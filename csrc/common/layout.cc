@@ -14,8 +14,7 @@ constexpr int64_t kNodeBufferBytes = 244 << 20, kNetworkRingBytes = 790 << 20;
 // A ring may always take this much. That is all for a rank with no peers, which only casts in it.
 constexpr int64_t kSmallRingBytes = 32 << 20;
 // A larger slot would save no time, because its signal already costs little beside its rows.
-constexpr int64_t kLargestSlotBytesDefault = 2 << 20;
-#define kLargestSlotBytes (std::getenv("KNOB5") ? int64_t{std::atoi(std::getenv("KNOB5"))} << 10 : kLargestSlotBytesDefault)
+constexpr int64_t kLargestSlotBytes = 2 << 20;
 
 // A NIC needs messages of about this mean size to reach its bandwidth.
 constexpr int64_t kMeanMessageBytes = 76 << 10;
@@ -103,10 +102,6 @@ Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int6
   Layout layout{ranks, channels, max_tokens, max_top_k, extent, recovers && ranks > 1};
   if (extent.nodes > 1) size_rings_across_nodes(layout, row_bytes);
   channels = layout.channels;
-  for (int i = 0; i < 8; ++i) {
-    const char name[] = {'K', 'N', 'O', 'B', char('0' + i), 0};
-    layout.knob[i] = std::getenv(name) ? std::atoi(std::getenv(name)) : 0;
-  }
 
   const int64_t pieces = count_pieces(max_tokens, max_top_k);
   const int64_t share = ceil_div(max_tokens, channels), pairs = channels * ranks;
@@ -118,8 +113,8 @@ Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int6
   layout.flags_at = layout.link_checks_at + aligned(pairs * sizeof(LinkCheck));
   layout.plans_at = layout.flags_at + aligned(pairs * sizeof(Flags));
   layout.weight_grads_at = layout.plans_at + 2 * extent.sources * layout.plan_bytes;
-  layout.rings_at =
-      layout.weight_grads_at + 2 * channels * layout.weight_grad_areas() * layout.weight_grads_bytes;
+  layout.rings_at = layout.weight_grads_at +
+                    2 * channels * layout.weight_grad_areas() * layout.weight_grads_bytes;
   if (extent.nodes == 1) size_ring_in_one_node(layout, row_bytes);
   layout.link_rings_at = layout.rings_at + channels * kNodeSlots * layout.slot_bytes;
   layout.total_bytes = layout.link_rings_at + channels * kLinkSlots * layout.link_slot_bytes;

@@ -43,7 +43,6 @@ struct Layout {
   // they have mapped the right memory.
   int64_t link_checks_at, flags_at, plans_at, weight_grads_at, rings_at, link_rings_at;
   int64_t total_bytes;
-  int knob[8];
 
   // Across nodes the layout may have fewer than `channels`, so that its messages are large.
   static Layout make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,

@@ -112,7 +112,8 @@ class Rank {
     call.weighted = true;
     call.weights = floats(routing_.tokens * routing_.top_k);
     call.weight_of = floats(ids_.size());
-    call.gathers_weights = !has_weights || !is_small_plan(routing_.tokens, routing_.top_k, experts_);
+    call.gathers_weights =
+        !has_weights || !is_small_plan(routing_.tokens, routing_.top_k, experts_);
     call.y = pages_.take<std::byte>(routing_.tokens * row_bytes());
     return record([&] { jax_ep::combine(comm_, call, nullptr); });
   }

@@ -58,7 +58,8 @@ template <class T, class Format>
 struct WeightedRows {
   static constexpr bool kMayPlan = true, kHasWeightGrads = false;
 
-  __device__ __forceinline__ static void make_rows(const DispatchCall& call, const ScatterStep& step) {
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
+                                                   const ScatterStep& step) {
     with_dispatch_segment<T, Format::kIsFp8>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       for_each_token(
@@ -126,7 +127,8 @@ struct WeightGradRows {
     }
   }
 
-  __device__ __forceinline__ static void make_rows(const DispatchCall& call, const ScatterStep& step) {
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
+                                                   const ScatterStep& step) {
     struct Memory {
       WorkList list;
       float sums[kParts][WorkList::kEntries];
@@ -139,7 +141,8 @@ struct WeightGradRows {
         add_dot_products<Segment>(call, step, item, part, sums[part] + item.entry);
       };
       const auto finish = [&](const WorkItem& item) {
-        float* weight_grads = weight_grads_of(step, item.token.source, item.token.i, call.routing.top_k);
+        float* weight_grads =
+            weight_grads_of(step, item.token.source, item.token.i, call.routing.top_k);
         for (int entry = item.entry + lane(); entry < item.entry + item.rows; entry += kWarp) {
           float* total = weight_grads + work_list().choice[entry];
           // This block stored the total of the earlier columns in an earlier step.

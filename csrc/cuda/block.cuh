@@ -67,19 +67,6 @@ JAX_EP_DEVICE void Block::prefetch(const void* data, int bytes) {
   }
 }
 
-JAX_EP_DEVICE void Block::prefetch_row(const void* data, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (reinterpret_cast<uintptr_t>(data) % kVectorBytes != 0 || bytes < kVectorBytes) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes & -kVectorBytes));
-#endif
-}
-
-JAX_EP_DEVICE void Block::allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
 JAX_EP_DEVICE uint64_t Atomics::load_acquire(uint64_t* word) {
   return cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(*word).load(
       cuda::memory_order_acquire);

@@ -1,7 +1,4 @@
 // Combine on the GPU. A warp sums a segment of a token's rows in registers.
-#ifdef BULK
-#define kLaunchBytes (kWorkspaceBytes + kChannelBytes + 16 * (STAGES * 2048 + 128))
-#endif
 #include "csrc/cuda/kernels.cuh"
 #include "csrc/cuda/sum.cuh"
 #include "csrc/cuda/work_items.cuh"
@@ -22,25 +19,14 @@ struct RowOps {
   // rank.
   template <class Prepare, class Work>
   __device__ __forceinline__ static void for_each_sum(const CombineCall& call, const Step& step,
-                                                      TokenRange range, Prepare prepare, Work work) {
+                                                      TokenRange range, Prepare prepare,
+                                                      Work work) {
     const bool is_whole =
         access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
     with_segment<N, kSumDepth, Wire::kIsFp8>(is_whole, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = Segment::count(step.tile.width);
       for_each_item(call, step, range, parts, prepare, [&](const WorkItem& item, int part) {
-        if (const int ahead = step.channel.layout().knob[0]; ahead && is_whole) {
-          const int task = (&item - work_list().items) * parts + part + ahead - 1;
-          if (task < work_list().size * parts) {
-            const WorkItem& later = work_list().items[task / parts];
-            const int first = task % parts * Segment::kWidth;
-            const int bytes = min(Segment::kWidth, step.tile.width - first) * sizeof(T);
-            if (lane() < later.rows) {
-              const std::byte* at = call.rows + (work_list().row[later.entry + lane()] * call.width + step.tile.column + first) * sizeof(T);
-              Block::prefetch_row(at, bytes);
-            }
-          }
-        }
         Sum<Segment> sum(part, step.tile.width);
         work(item, sum);
       });
@@ -96,31 +82,27 @@ struct RowOps {
                            : step.reserve_total(item.token, item.rows > 0);
       return item.peer != nullptr;
     };
-#ifdef BULK
-    cuda::ptx::fence_proxy_async();
-#endif
-    for_each_sum(call, step, step.tokens_added_here(), prepare, [&](const WorkItem& item, auto& sum) {
-      const std::byte* found = look(step, item.token, 0);
-      add_rows(call, step, item, sum);
-      add_sent(call, step, item.token, found, sum);
-      if constexpr (kIsOwner) {
-        if (call.addend) sum.add_row(Row(), call.addend + token_offset(call, step, item.token.i));
-        sum.store(Row(), item.peer);
-      } else {
-        sum.store(Wire(call.fp8), item.peer);
-      }
-    });
+    if (BulkRing::is_there()) BulkRing::see_acquired_writes();
+    for_each_sum(call, step, step.tokens_added_here(), prepare,
+                 [&](const WorkItem& item, auto& sum) {
+                   const std::byte* found = look(step, item.token, 0);
+                   add_rows(call, step, item, sum);
+                   add_sent(call, step, item.token, found, sum);
+                   if constexpr (kIsOwner) {
+                     if (call.addend)
+                       sum.add_row(Row(), call.addend + token_offset(call, step, item.token.i));
+                     sum.store(Row(), item.peer);
+                   } else {
+                     sum.store(Wire(call.fp8), item.peer);
+                   }
+                 });
   }
 };
 
 template <class T, class Wire, int N>
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_combine(const __grid_constant__ Comm comm, const __grid_constant__ CombineCall call) {
-  wait_for_earlier_kernels();
-#ifdef BULK
-  BulkRing::own().open();
-  cuda::ptx::fence_proxy_async();
-#endif
+  if (BulkRing::is_there()) BulkRing::own().open();
   run_combine<RowOps<T, Wire, N>>(comm, blockIdx.x, call);
 }
 
@@ -135,12 +117,22 @@ Kernel choose_kernel(Element element, bool float_wire, bool fp8) {
   });
 }
 
+// Returns the shared memory with the bulk rings, or without them if this GPU has no room.
+int most_shared_bytes() {
+  int device = 0, limit = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "asking for the GPU's shared memory");
+  return limit >= kSharedBytesWithRings + (1 << 10) ? kSharedBytesWithRings : kSharedBytes;
+}
+
 }  // namespace
 
 void preload_combine() {
   for (Element element : {Element::kBfloat16, Element::kFloat16, Element::kFloat32}) {
     for (bool float_wire : {false, true}) {
-      for (bool fp8 : {false, true}) preload(choose_kernel(element, float_wire, fp8));
+      for (bool fp8 : {false, true})
+        preload(choose_kernel(element, float_wire, fp8), most_shared_bytes());
     }
   }
 }
@@ -148,6 +140,11 @@ void preload_combine() {
 }  // namespace jax_ep::gpu
 
 void jax_ep::backend::combine(const Comm& comm, const CombineCall& call, Stream stream) {
+  // A bulk copy has a longer latency than a load, which a call of few tokens cannot hide.
+  constexpr int kTokensForRings = 16;
+  const int blocks = min(comm.layout.channels, call.routing.tokens);
+  const bool wants_rings = call.routing.tokens >= kTokensForRings * blocks;
   gpu::launch(gpu::choose_kernel(call.element, call.wire == Element::kFloat32, call.fp8.block),
-              min(comm.layout.channels, call.routing.tokens), stream, comm, call);
+              {blocks, wants_rings ? gpu::most_shared_bytes() : gpu::kSharedBytes}, stream, comm,
+              call);
 }

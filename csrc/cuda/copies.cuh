@@ -58,7 +58,8 @@ class Parts {
   __device__ __forceinline__ int size() const {
     int parts = 0;
     JAX_EP_NO_UNROLL
-    for (int j = 0; j < call_.leaves; ++j) parts += CopySegment::count(span_of(call_, tile_, j).bytes);
+    for (int j = 0; j < call_.leaves; ++j)
+      parts += CopySegment::count(span_of(call_, tile_, j).bytes);
     return parts;
   }
 

@@ -16,15 +16,17 @@ struct RowOps {
   static constexpr int kTerms = 8;
   using Row = Floats<T>;
 
-  __device__ __forceinline__ static void push_rows(const CombineCall&, const Step& step, const DirectLists& lists) {
+  __device__ __forceinline__ static void push_rows(const CombineCall&, const Step& step,
+                                                   const DirectLists& lists) {
     const int bytes = step.tile.width * sizeof(T), parts = CopySegment::count(bytes);
     JAX_EP_NO_UNROLL
     for (int task = warp(); task < lists.copies * parts; task += kWarps) {
       const auto [index, part] = divide(task, parts);
       const RowCopy row = lists.copy[index];
       const int at = part * CopySegment::kWidth;
-      copy(access_bytes(bytes, row.from), row.from + at, Cache::kPass,
-           min(bytes - at, CopySegment::kWidth), [&](auto use) { use(row.to + at); }, Cache::kPass);
+      copy(
+          access_bytes(bytes, row.from), row.from + at, Cache::kPass,
+          min(bytes - at, CopySegment::kWidth), [&](auto use) { use(row.to + at); }, Cache::kPass);
     }
   }
 
@@ -82,7 +84,6 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_combine_direct(const __grid_constant__ Comm comm,
                           const __grid_constant__ CombineCall call) {
-  wait_for_earlier_kernels();
   run_direct_combine<RowOps<T>>(comm, blockIdx.x, call);
 }
 
@@ -103,5 +104,5 @@ void preload_direct_combine() {
 
 void jax_ep::backend::direct_combine(const Comm& comm, const CombineCall& call, Stream stream) {
   const int blocks = min(comm.layout.channels, call.routing.tokens * call.tiling.slices);
-  gpu::launch(gpu::choose_kernel(call.element), blocks, stream, comm, call);
+  gpu::launch(gpu::choose_kernel(call.element), {blocks}, stream, comm, call);
 }

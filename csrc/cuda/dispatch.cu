@@ -13,7 +13,6 @@ template <class Stager, class RowMaker>
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_dispatch(const __grid_constant__ Comm comm, const __grid_constant__ DispatchCall call,
                     const __grid_constant__ PlanCall small) {
-  wait_for_earlier_kernels();
   run_dispatch<RowOps<Stager, RowMaker>>(comm, blockIdx.x, call, small);
 }
 
@@ -53,6 +52,5 @@ void jax_ep::backend::dispatch(const Comm& comm, const DispatchCall& call, const
                     : call.fp8.block        ? Rows::kRestored
                                             : Rows::kWeighted;
   gpu::launch(gpu::choose_kernel(call.element, rows),
-              small.channels ? small.channels : comm.layout.channels, stream, comm,
-              call, small);
+              {small.channels ? small.channels : comm.layout.channels}, stream, comm, call, small);
 }

@@ -1,33 +1,23 @@
 // How every kernel is loaded and launched.
 #pragma once
 
-#include <cstdlib>
-
 #include "csrc/cuda/launch.h"
 #include "csrc/cuda/warp.cuh"
 
-#ifndef kLaunchBytes
-#define kLaunchBytes kSharedBytes
-#endif
 namespace jax_ep::gpu {
 
-// Every kernel begins with this. It may start while the one before it in the stream is ending.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
+// The blocks of a launch, and the dynamic shared memory of each.
+struct Grid {
+  int blocks;
+  int shared_bytes = kSharedBytes;
+};
 
 template <class... Arguments>
-static void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
+void launch(void (*kernel)(Arguments...), Grid grid, backend::Stream stream,
             Arguments... arguments) {
   void* pointers[] = {&arguments...};
-  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = 1;
-  const bool pdl = std::getenv("KNOB_PDL");
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(kThreads), kLaunchBytes,
-                                  static_cast<cudaStream_t>(stream), &attribute, pdl};
-  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid.blocks), dim3(kThreads),
+                         pointers, grid.shared_bytes, static_cast<cudaStream_t>(stream)),
         "launching a kernel");
 }
 
@@ -35,12 +25,11 @@ static void launch(void (*kernel)(Arguments...), int blocks, backend::Stream str
 // may be waiting for that very launch. To avoid this deadlock, `describe` loads them all
 // beforehand.
 template <class Kernel>
-static void preload(Kernel kernel) {
+void preload(Kernel kernel, int shared_bytes = kSharedBytes) {
   const void* function = reinterpret_cast<const void*>(kernel);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, function), "loading jax-ep's kernels");
-  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kLaunchBytes),
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "giving jax-ep's kernels their shared memory");
 }
 

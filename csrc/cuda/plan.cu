@@ -11,43 +11,36 @@ namespace {
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_check_links(const __grid_constant__ Comm comm, LinkCheckCall call) {
-  wait_for_earlier_kernels();
   run_link_check(comm, blockIdx.x, call);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_entry_barrier(const __grid_constant__ Comm comm, const __grid_constant__ MaxCall call) {
-  wait_for_earlier_kernels();
   EntryBarrier(comm, call).run();
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_max(const __grid_constant__ Comm comm, const __grid_constant__ MaxCall call) {
-  wait_for_earlier_kernels();
   run_max(comm, call);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_plan_small(const __grid_constant__ Comm comm, const __grid_constant__ PlanCall call) {
-  wait_for_earlier_kernels();
   run_small_plan(comm, blockIdx.x, call);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_plan_count(const __grid_constant__ Comm comm, const __grid_constant__ PlanCall call) {
-  wait_for_earlier_kernels();
   count_choices(comm, call, blockIdx.x, gridDim.x);
 }
 
 __global__ void __launch_bounds__(kThreads)
     jax_ep_plan_lay_out(const __grid_constant__ Comm comm, const __grid_constant__ PlanCall call) {
-  wait_for_earlier_kernels();
   lay_out_rows(comm, call);
 }
 
 __global__ void __launch_bounds__(kThreads)
     jax_ep_plan_assign(const __grid_constant__ Comm comm, const __grid_constant__ PlanCall call) {
-  wait_for_earlier_kernels();
   assign_rows(comm, call, blockIdx.x * kThreads + threadIdx.x, gridDim.x * kThreads);
 }
 
@@ -73,27 +66,27 @@ const bool kIsAsynchronous = true;
 
 void check_links(int device, const Comm& comm, const LinkCheckCall& call) {
   use(device);
-  launch(jax_ep_check_links, call.channels, nullptr, comm, call);
+  launch(jax_ep_check_links, {call.channels}, nullptr, comm, call);
   synchronize(device);
 }
 
 void entry_barrier(const Comm& comm, const MaxCall& call, Stream stream) {
-  launch(jax_ep_entry_barrier, 1, stream, comm, call);
+  launch(jax_ep_entry_barrier, {1}, stream, comm, call);
 }
 
 void all_reduce_max(const Comm& comm, const MaxCall& call, Stream stream) {
-  launch(jax_ep_max, 1, stream, comm, call);
+  launch(jax_ep_max, {1}, stream, comm, call);
 }
 
 void small_plan(const Comm& comm, const PlanCall& call, Stream stream) {
-  launch(jax_ep_plan_small, call.channels, stream, comm, call);
+  launch(jax_ep_plan_small, {call.channels}, stream, comm, call);
 }
 
 void large_plan(const Comm& comm, const PlanCall& call, Stream stream) {
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  launch(jax_ep_plan_count, min(pieces, comm.layout.channels), stream, comm, call);
-  launch(jax_ep_plan_lay_out, 1, stream, comm, call);
-  launch(jax_ep_plan_assign, comm.layout.channels, stream, comm, call);
+  launch(jax_ep_plan_count, {min(pieces, comm.layout.channels)}, stream, comm, call);
+  launch(jax_ep_plan_lay_out, {1}, stream, comm, call);
+  launch(jax_ep_plan_assign, {comm.layout.channels}, stream, comm, call);
 }
 
 }  // namespace jax_ep::backend

@@ -7,10 +7,7 @@
 namespace jax_ep::gpu {
 
 // A lane has up to this many bytes of loads in flight.
-#ifndef TERM_BYTES
-#define TERM_BYTES 128
-#endif
-constexpr int kTermBytes = TERM_BYTES;
+constexpr int kTermBytes = 128;
 
 // A float32 sum of one segment of several rows.
 template <class Segment>
@@ -27,21 +24,11 @@ struct Sum {
   template <class Format, class Next, class Weight>
   __device__ __forceinline__ void add(Format format, int count, Next next, Weight weight) {
     using Term = Fragment<Format, Segment>;
-#if defined(BULK) && __CUDA_ARCH__ >= 900
-    if constexpr (!Format::kIsFp8 && !Segment::kRagged && sizeof(Term) == 4 * kVectorBytes) {
-      constexpr int kSize = kVectorBytes / N;
-      const int bytes = min(segment.width - segment.first, Segment::kWidth) * kSize;
-      return BulkRing::own().read(
-          count, bytes, [&] { return next() + segment.first * kSize; },
-          [&](int j, const std::byte* copy) {
-            Term term;
-            segment.for_each([&](int d, int) {
-              term.bits[d].vector.words[0] = reinterpret_cast<const uint4*>(copy)[d * kWarp + lane()];
-            });
-            add(term, weight(j));
-          });
+    constexpr bool kFillsAStage = sizeof(Term) * kWarp == BulkRing::kStageBytes &&
+                                  sizeof(Term) == Segment::kDepth * kVectorBytes;
+    if constexpr (kFillsAStage && !Format::kIsFp8 && !Segment::kRagged) {
+      if (BulkRing::is_there()) return add_through_ring<Term>(count, next, weight);
     }
-#endif
     constexpr int kFit = max<int>(1, min<int>(4, kTermBytes / sizeof(Term)));
     constexpr int kTerms = Segment::kRagged || N == 1 ? 1 : kFit;
     JAX_EP_NO_UNROLL
@@ -56,6 +43,20 @@ struct Sum {
         if (first + j < count) add(terms[j], weight(first + j));
       }
     }
+  }
+
+  template <class Term, class Next, class Weight>
+  __device__ __forceinline__ void add_through_ring(int count, Next next, Weight weight) {
+    constexpr int kElementBytes = kVectorBytes / N;
+    const int bytes = min(segment.width - segment.first, Segment::kWidth) * kElementBytes;
+    const auto from = [&] { return next() + segment.first * kElementBytes; };
+    BulkRing::own().read(count, bytes, from, [&](int j, const uint4* copy) {
+      Term term = {};
+      segment.for_each([&](int d, int column) {
+        if (column < segment.width) term.bits[d].vector.words[0] = copy[d * kWarp + lane()];
+      });
+      add(term, weight(j));
+    });
   }
 
   template <class Term>

@@ -44,7 +44,7 @@ constexpr int kSharedBytes = kWorkspaceBytes + kChannelBytes + kOperationBytes;
 template <class T, int kOffset, int kBytes>
 __device__ __forceinline__ T& shared_part() {
   static_assert(sizeof(T) <= kBytes);
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   return *reinterpret_cast<T*>(memory + kOffset / sizeof(uint4));
 }
 

@@ -70,9 +70,9 @@ __device__ __forceinline__ void list_items(const Call& call, const SomeStep& ste
 // take these tasks as they become free, and no result depends on which takes which. Once all are
 // done, one warp calls `finish(item)` for each item, if that is given.
 template <class Call, class SomeStep, class Prepare, class Work, class... Finish>
-__device__ __forceinline__ void for_each_item(const Call& call, const SomeStep& step, TokenRange range,
-                                              int parts, Prepare prepare, Work work,
-                                              Finish... finish) {
+__device__ __forceinline__ void for_each_item(const Call& call, const SomeStep& step,
+                                              TokenRange range, int parts, Prepare prepare,
+                                              Work work, Finish... finish) {
   WorkList& list = work_list();
   const int batch =
       min(WorkList::kItems, WorkList::kEntries >> (32 - __clz(call.routing.top_k - 1)));

@@ -38,8 +38,6 @@ inline void Block::fill(void* data, int64_t bytes, uint32_t word) {
 }
 
 inline void Block::prefetch(const void*, int) {}
-inline void Block::prefetch_row(const void*, int) {}
-inline void Block::allow_next_kernel() {}
 
 template <class BinOf, class OnCount, class ItemOf, class OnItem>
 void Block::histogram(int items, int bins, BinOf bin_of, OnCount on_count, int wanted,

@@ -24,19 +24,8 @@ JAX_EP_DEVICE int64_t token_offset(const CombineCall& call, const Step& step, in
 // Returns the K weights of the tile's token `i` of rank `source`.
 JAX_EP_DEVICE const float* weights_of(const CombineCall& call, const Step& step, int source,
                                       int i) {
-  return (call.weight_of ? call.weight_of : call.weights) + call.routing.choice(source, step.token(i));
-}
-
-JAX_EP_DEVICE void prefetch_rows(const CombineCall& call, const ChannelTokens& tokens, int first, int ranks) {
-  const Routing& routing = call.routing;
-  const int each = tokens.size * routing.top_k;
-  const int64_t bytes = call.width * size_of(call.element);
-  if (each * bytes > (1 << 20)) return;
-  block_for(ranks * each, [&](int i) {
-    const int source = Channel::topology().neighbour(first + i % ranks);
-    const int32_t row = routing.row_of[routing.choice(source, 0) + tokens.choice(i / ranks, routing.top_k)];
-    if (routing.is_row(row)) Block::prefetch_row(call.rows + row * bytes, bytes);
-  });
+  return (call.weight_of ? call.weight_of : call.weights) +
+         call.routing.choice(source, step.token(i));
 }
 
 // Only a token's owner has its router weights, and the ranks that hold its rows need them to sum.
@@ -100,7 +89,6 @@ JAX_EP_DEVICE bool reduce_tiles(Channel& channel, const ChannelTokens& tokens,
     if (has_more && channel.topology().node_size > 1) {
       RowOps::push_sums(call, order.step(pushed, n));
       signal_node(channel, n);
-      if (channel.layout().knob[4] % 2) prefetch_rows(call, tokens, 0, 1);
     }
     if (n > 0 && !receive_sums<RowOps>(call, order, order.step(added, n - 1))) return false;
     if (!has_more) break;
@@ -116,7 +104,8 @@ JAX_EP_DEVICE void close_combine(const Channel& channel, const ChannelTokens& to
                                  const CombineCall& call, bool ok) {
   const Routing& routing = call.routing;
   if (__builtin_expect(ok && channel.topology().excluded == 0, true)) return;
-  if (!ok) return Block::fill(call.y, routing.tokens * call.width * size_of(call.element), kNanBits);
+  if (!ok)
+    return Block::fill(call.y, routing.tokens * call.width * size_of(call.element), kNanBits);
   if (tokens.slice > 0) return;
   for_each_choice(tokens, routing.top_k, [&](int, int choice) {
     const int rank = routing.rank_of[choice];
@@ -131,7 +120,6 @@ JAX_EP_DEVICE void run_combine(const Comm& comm, int index, const CombineCall& c
   if (tokens.size == 0) return;
   Channel channel(comm, index, call.fingerprint);
   const bool ok = run_call(channel, &call.routing, [&] {
-    if (comm.layout.knob[4] && comm.layout.knob[4] < 3) prefetch_rows(call, tokens, comm.layout.knob[4] == 1, channel.topology().node_size - (comm.layout.knob[4] == 1));
     if (call.gathers_weights && !gather_weights(channel, tokens, call)) return false;
     return reduce_tiles<RowOps>(channel, tokens, call);
   });

@@ -44,7 +44,9 @@ class DirectCombine {
         channel_(step.channel),
         choices_(step.tile.tokens * routing_.top_k) {}
 
-  JAX_EP_DEVICE static DirectLists& lists() { return Block::template operation_memory<DirectLists>(); }
+  JAX_EP_DEVICE static DirectLists& lists() {
+    return Block::template operation_memory<DirectLists>();
+  }
 
   // Lists this rank's rows of its neighbours' tokens, and tells them which those are.
   JAX_EP_DEVICE void list_copies() const {
@@ -98,7 +100,8 @@ class DirectCombine {
 
   // Returns this rank's row for the channel's choice `i` of `owner`, or null.
   JAX_EP_DEVICE const std::byte* row_of(int owner, int i) const {
-    const int32_t row = routing_.row_of[routing_.choice(owner, 0) + step_.choice(i, routing_.top_k)];
+    const int32_t row =
+        routing_.row_of[routing_.choice(owner, 0) + step_.choice(i, routing_.top_k)];
     if (!routing_.is_row(row)) return nullptr;
     return call_.rows + (row * call_.width + step_.tile.column) * size_of(call_.element);
   }

@@ -102,7 +102,8 @@ JAX_EP_DEVICE bool scatter_plan(Channel& channel, const PlanCall& call, int piec
 JAX_EP_DEVICE void lay_out_rows(const Comm& comm, const PlanCall& call) {
   Channel channel(comm, 0, call.fingerprint);
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  const bool ok = begin_call(channel, true) && end_call(channel, scatter_plan(channel, call, pieces));
+  const bool ok =
+      begin_call(channel, true) && end_call(channel, scatter_plan(channel, call, pieces));
   const auto count = [&](int source, int row, int piece) -> int {
     const Route route = channel.route(source);
     if (!ok || route.is_excluded()) return 0;

@@ -155,10 +155,10 @@ JAX_EP_DEVICE void run_small_plan(const Comm& comm, int index, const PlanCall& c
   Channel channel(comm, index, call.fingerprint);
   SmallPlan plan(channel, tokens, call);
   plan.close(run_call(channel, nullptr, [&] {
-    return plan.count() && scatter_tiles(
-                               channel, tokens, call.tiling,
-                               [&](const ScatterStep& step) { plan.stage(step); },
-                               [&](const ScatterStep& step) { plan.assign(step); });
+    return plan.count() &&
+           scatter_tiles(
+               channel, tokens, call.tiling, [&](const ScatterStep& step) { plan.stage(step); },
+               [&](const ScatterStep& step) { plan.assign(step); });
   }));
 }
 

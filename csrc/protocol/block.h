@@ -35,11 +35,6 @@ struct Block {
   // Starts to load memory into the cache, because it will soon be read.
   JAX_EP_DEVICE static void prefetch(const void* data, int bytes);
 
-  // The same for a row, by one thread alone. It may do nothing.
-  JAX_EP_DEVICE static void prefetch_row(const void* data, int bytes);
-  // Says that this block will wait for no peer any more, so the stream's next kernel may take SMs.
-  JAX_EP_DEVICE static void allow_next_kernel();
-
   // Sorts at most kPiece items into at most kMaxBins bins, and keeps their order within a bin.
   // `bin_of(i)` gives the bin of item i, or -1 for none. It calls `on_count(bin, its items)` for
   // each bin. Then, for each j below `wanted`, it calls `on_item(j, bin, index within the bin)` for

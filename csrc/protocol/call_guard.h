@@ -38,7 +38,6 @@ JAX_EP_DEVICE void end_launch(const Channel& channel) {
 
 // Adds the call to the channel's counters, and frees the channel.
 JAX_EP_DEVICE void count_call(const Channel& channel) {
-  Block::allow_next_kernel();
   if (Block::thread() != 0) return;
   ChannelCounters& counters = channel.counters();
   counters.steps = channel.steps_before(0);

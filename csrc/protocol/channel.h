@@ -52,7 +52,9 @@ class Channel {
     }
   }
 
-  JAX_EP_DEVICE static ChannelState& state() { return Block::template channel_memory<ChannelState>(); }
+  JAX_EP_DEVICE static ChannelState& state() {
+    return Block::template channel_memory<ChannelState>();
+  }
   JAX_EP_DEVICE static const Topology& topology() { return state().topology; }
   JAX_EP_DEVICE static int rank() { return topology().rank; }
   JAX_EP_DEVICE static Route route(int rank) { return topology().routes[rank]; }
