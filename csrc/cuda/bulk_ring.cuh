@@ -20,7 +20,7 @@ struct BulkRing {
 
   // Whether this card has bulk copies, and the launch has left room for the rings.
   __device__ __forceinline__ static bool is_there() {
-#if __CUDA_ARCH__ >= 900 && !defined(NO_RINGS)
+#if __CUDA_ARCH__ >= 900
     return cuda::ptx::get_sreg_dynamic_smem_size() > kSharedBytes;
 #else
     return false;
