@@ -93,3 +93,23 @@ def test_a_combine_inside_expert_fn_takes_its_own_weights(native_backend, severa
     sums = dense(ids, np.ones_like(params), x, others + 1)
     job.assert_close(found, dense(ids, params, sums, weights))
     assert are_planned == [False, True]
+
+
+def test_a_vmap_over_the_weights_alone_runs_the_experts_once(native_backend, several_ranks):
+    job, ids, (params, x, _) = start(native_backend)
+    batch = job.normal(2, TOKENS, 3)
+
+    def unbatched(params, rows, plan):
+        @jax.custom_batching.custom_vmap
+        def same(rows, sizes):
+            return rows
+
+        same.def_vmap(lambda *_: pytest.fail("the experts' arguments were batched"))
+        return scale(params, same(rows, plan.group_sizes), plan)
+
+    def layers(ids, params, x, batch):
+        options = {"capacity_factor": job.size, "axis_name": AXIS}
+        return jax.vmap(lambda w: jax_ep.moe(unbatched, params, x, ids, w, **options))(batch)
+
+    wanted = np.stack([dense(ids, params, x, batch[:, i]) for i in range(2)], 1)
+    job.assert_close(job.run(layers, ids, params, x, batch), wanted)

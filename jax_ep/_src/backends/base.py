@@ -23,8 +23,12 @@ class Routing(NamedTuple):
     gaps: Array  # [L, 3]: where a group's padding begins and ends, and where its tail ends.
     failed: Array  # [1]: not 0 if planning has failed.
     # [R, T, K]: the bits of each rank's float32 router weights, if they travelled with the ids.
-    # Otherwise it is [1], and means nothing.
+    # Otherwise it is [1], and no call reads it.
     weight_of: Array
+
+    def without_weights(self) -> "Routing":
+        """For calls that do not read them, which under `vmap` then need not be batched for them."""
+        return self._replace(weight_of=self.failed) if self.weight_of.ndim > 1 else self
 
 
 class PlanArrays(NamedTuple):
@@ -63,8 +67,8 @@ class PlanSpec:
     align: int
     # Each local expert has an equal slab of the capacity.
     batched: bool
-    # The ids are `[2, T, K]`, with the bits of the router weights as their second half. Only the
-    # native backends' small plans can take that.
+    # The ids are `[2, T, K]`, with the bits of the router weights as their second half. The native
+    # backends take that only for a small plan.
     has_weights: bool = False
 
     def local_experts(self, ranks: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from jax_ep._src.backends import cuda_calls
-from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing, split_plan
+from jax_ep._src.backends.base import Array, MoveSpec, PlanArrays, PlanSpec, Routing, split_plan
 from jax_ep._src.common import native
 from jax_ep._src.common.group import Group
 
@@ -26,7 +26,7 @@ class FfiBackend:
         results = self._call(
             "plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec)
         )
-        return results[:-1]
+        return _finished(split_plan(results)[0], spec)
 
     def dispatch(
         self,
@@ -75,7 +75,7 @@ class FfiBackend:
             vars(plan) | _dispatch_attributes(leaves, weights, None, move),
         )
         arrays, (_scratch, *rows) = split_plan(results)
-        return [*arrays.flat(), *rows]
+        return [*_finished(arrays, plan), *rows]
 
     def _position(self) -> Array:
         """The device's place in the program's mesh, which planning compares with `init`'s."""
@@ -104,6 +104,14 @@ class FfiBackend:
 
 def _lower_on_host(ctx: Any, *operands: Any, target: str, numbers: Any, **_: Any) -> Any:
     return jax.ffi.ffi_lowering(target)(ctx, *operands, **dict(numbers))
+
+
+def _finished(plan: PlanArrays, spec: PlanSpec) -> list[Array]:
+    """The flattened plan. The kernels leave `weight_of` unwritten if there are no weights."""
+    if spec.has_weights:
+        return plan.flat()
+    zero = jnp.zeros_like(plan.routing.weight_of)
+    return plan._replace(routing=plan.routing._replace(weight_of=zero)).flat()
 
 
 def _row_types(leaves: Sequence[Array], spec: MoveSpec) -> list[ShapeDtypeStruct]:

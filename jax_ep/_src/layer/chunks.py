@@ -77,7 +77,9 @@ def pipeline(
             arriving = api.dispatch_start(after.x, after.plan, **after.dispatch_options)
         if i > 0:
             before = chunks[i - 1]
-            leaving = api.combine_as_planned_start(outputs[-1], before.plan, **before.combine_options)
+            leaving = api.combine_as_planned_start(
+                outputs[-1], before.plan, **before.combine_options
+            )
         with card.beside_exchange(group):
             own = jax.tree.unflatten(structure, [each[i] for each in shared])
             outputs.append(experts(own, rows, chunk.plan))

@@ -60,7 +60,9 @@ class Exchange:
 
         one_round = functools.partial(self._one_round, group)
         capacity = min(capacity, spec.capacity)
-        whole = [plans.of_all_rounds(part.ids, part.weights, group, spec, capacity) for part in parts]
+        whole = [
+            plans.of_all_rounds(part.ids, part.weights, group, spec, capacity) for part in parts
+        ]
         if always_fits:
             return one_round(tokens, params, whole), jnp.int32(1)
 

@@ -30,8 +30,7 @@ def of_all_rounds(
     """
     spec = dataclasses.replace(spec, capacity=spec.capacity + -spec.capacity % capacity)
     [ids] = operands.varying(group, ids)
-    ids, spec = planning.attach_weights(ids, weights, group, spec)
-    return from_arrays(planning.plan(ids, group, spec), group.axes, batched=False)
+    return from_arrays(planning.plan(ids, group, spec, weights), group.axes, batched=False)
 
 
 @functools.partial(jax.jit, static_argnames="capacity", inline=True)

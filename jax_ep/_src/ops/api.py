@@ -158,16 +158,14 @@ def send_with_ids(
 ) -> tuple[Tree, Plan]:
     """`plan_and_dispatch` for ids that have been checked.
 
-    See `planning` for `separable`, and its `attach_weights` for `later_weights`.
+    See `planning` for `separable` and `later_weights`.
     """
     [ids] = operands.varying(group, ids)
     move = MoveSpec(spec.capacity, spec.batched, zero_tail)
     arguments = FlatArguments(x, weights, wire, quantize, ids, group, move)
     first, *others = arguments.buckets
-    if first.arrays[0].size and spec.capacity:
-        ids, spec = planning.attach_weights(ids, later_weights, group, spec)
     arrays, rows = planning.plan_and_dispatch(
-        ids, first.arrays, first.weights, group, spec, first.spec, separable
+        ids, first.arrays, first.weights, group, spec, first.spec, separable, later_weights
     )
     made = from_arrays(arrays, group.axes, spec.batched)
     results = [rows, *_send(others, _routing(made, group), group)]
@@ -223,7 +221,7 @@ def combine_finish(pending: Pending) -> Array:
 
 
 def combine_as_planned(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Array:
-    """A `combine` with the weights that `planning.attach_weights` was given for the plan."""
+    """A `combine` with the weights that the plan was given as its `later_weights`."""
     return unpack(_combine(rows, plan, weights, True, wire, None, overlap=False, as_planned=True))
 
 
@@ -253,13 +251,13 @@ def _combine(
     as_planned: bool = False,
 ) -> Pending:
     group = operands.group_of("combine_start" if overlap else "combine", plan)
-    routing = _routing(plan, group)
+    routing = _routing(plan, group, with_weights=as_planned)
     rows = checks.array("rows", rows)
     checks.summable("rows", rows, "combine")
     source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
     [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
     spec = _with_wire(_move_spec(plan, zero_tail, overlap), wire, rows.dtype)
-    if as_planned and routing.weight_of.ndim > 1:
+    if routing.weight_of.ndim > 1:
         spec = dataclasses.replace(spec, has_planned_weights=True)
     ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
     weights = operands.weights_for(weights, ids.shape)
@@ -271,8 +269,9 @@ def _combine(
     return begin("combine", group, OutputSpec.of_array(leaf.form(), tokens), [[y]])
 
 
-def _routing(plan: Plan, group: Group) -> Routing:
-    return Routing(*operands.varying(group, *plan._routing))
+def _routing(plan: Plan, group: Group, with_weights: bool = False) -> Routing:
+    routing = plan._routing if with_weights else plan._routing.without_weights()
+    return Routing(*operands.varying(group, *routing))
 
 
 def _move_spec(plan: Plan, zero_tail: Any, overlap: bool) -> MoveSpec:
