@@ -38,6 +38,7 @@ def test_a_fault_in_another_group_is_raised_on_every_process(native_backend):
     for _ in range(2):
         assert "waited 1 s for rank" in fault(everywhere=True)
         assert "waited 1 s for rank" in fault()
+    from_all()  # `include` takes back a process's notice, which the others may not have read yet.
     jax_ep.include()
     assert np.isfinite(layer()).all()
     assert fault(everywhere=True) == fault() == ""

@@ -250,8 +250,8 @@ def test_counts_that_pass_two_to_the_31_and_32(native_backend, monkeypatch, firs
 
 @pytest.mark.slow
 def test_more_steps_than_a_signal_can_count(native_backend, several_ranks):
-    """Its count wraps at 8,192, and a round trip is at least three steps on the only channel."""
-    job, trips = Job(native_backend, min(4, jax.device_count()), num_sms=1), 2800
+    """Its count wraps at 8,192, and a round trip is at least four steps on the only channel."""
+    job, trips = Job(native_backend, min(4, jax.device_count()), num_sms=1), 2100
     x, ids, weights = round_trip_inputs(job, tokens=20)
 
     def count_exact(x, ids, weights):
