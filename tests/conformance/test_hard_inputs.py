@@ -88,6 +88,7 @@ def test_experts_that_do_not_divide_by_the_ranks(backend, experts, ranks):
     job.check_everything(job.ids(40, 4, experts + 4), 8, num_experts=experts)
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements_of_rows(backend):
     ranks, hidden, top_k = min(2, jax.device_count()), 7168, 32
     tokens = 9400 // ranks
