@@ -1,7 +1,7 @@
 // Loops whose iterations are shared out among threads.
 #pragma once
 
-#include "csrc/protocol/block.h"
+#include "csrc/common/portable.h"
 
 namespace jax_ep {
 
