@@ -39,7 +39,7 @@ def test_fifty_cycles_of_init_and_finalize_leak_nothing(native_backend):
 def test_a_buffer_that_does_not_fit_says_how_large_it_is_and_init_can_follow(native_backend):
     cure = "XLA_PYTHON_CLIENT_MEM_FRACTION" if native_backend == "cuda" else "max_tokens"
     with pytest.raises(jax_ep.Error, match=rf"needs \d{{12,}} bytes.*{cure}"):
-        Job(native_backend, hidden=2**31 - 1, dtype="float32", max_tokens=4096)
+        Job(native_backend, hidden=2**31 - 1, dtype="float32", max_tokens=4096, num_sms=32)
     Job(native_backend).check_round_trip()
 
 
