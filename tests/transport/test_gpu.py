@@ -18,7 +18,7 @@ def leave_free(size):
         driver = ctypes.CDLL("libcuda.so.1")
         assert not driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), excess)
 
-def init(buffers):  # The sizes below need each to take from 125 to 400 MB.
+def init(buffers):  # The tests below assume that one buffer takes 125 to 400 MB.
     try:
         jax_ep.init(mesh, "e", max_tokens=4096, hidden=7168, top_k=1, ranks_per_node=1,
                     backend="cuda", timeout=30, spare_buffers=buffers - 1)
