@@ -51,7 +51,8 @@ template <class Next>
 Routing make_routing(Next next, const Frame& frame, const Layout& layout) {
   const int64_t capacity = frame.attribute("capacity");
   const bool batched = frame.attribute("batched");
-  const AnyBuffer row_of = next(), rank_of = next(), gaps = next(), failed = next();
+  const AnyBuffer row_of = next(), rank_of = next(), gaps = next(), failed = next(),
+                  weight_of = next();
   const int64_t tokens = dimension(row_of, 1, "row table"),
                 top_k = dimension(row_of, 2, "row table");
   const int64_t groups = dimension(gaps, 0, "gaps");
@@ -60,6 +61,8 @@ Routing make_routing(Next next, const Frame& frame, const Layout& layout) {
   require(groups >= 1 && groups <= kMaxExperts, "expert count");
   require(capacity >= 0 && capacity <= std::numeric_limits<int32_t>::max(), "capacity");
   require(!batched || capacity % groups == 0, "capacity");
+  const bool has_weights = weight_of.dimensions().size() > 1;
+  require(!has_weights || is_small_plan(tokens, top_k, 1), "weight table");
   return {static_cast<int>(tokens),
           static_cast<int>(top_k),
           static_cast<int>(groups),
@@ -68,7 +71,10 @@ Routing make_routing(Next next, const Frame& frame, const Layout& layout) {
           ints(row_of, {layout.ranks, tokens, top_k}, "row table"),
           ints(rank_of, {tokens, top_k}, "rank table"),
           reinterpret_cast<Gap*>(ints(gaps, {groups, 3}, "gaps")),
-          ints(failed, {1}, "failure flag")};
+          ints(failed, {1}, "failure flag"),
+          has_weights ? reinterpret_cast<float*>(
+                            ints(weight_of, {layout.ranks, tokens, top_k}, "weight table"))
+                      : nullptr};
 }
 
 Fp8 decode_fp8(const Frame& frame) {
@@ -156,7 +162,14 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   call.experts = static_cast<int>(experts);
   call.align = static_cast<int>(align);
 
-  call.ids = ints(frame.operand(), {routing.tokens, routing.top_k}, "expert ids");
+  call.channels = small_plan_channels(layout, call);
+  if (routing.weight_of) {
+    require(call.channels > 0, "weight table");
+    call.ids = ints(frame.operand(), {2, routing.tokens, routing.top_k}, "expert ids");
+    call.weights = reinterpret_cast<const float*>(call.ids + routing.tokens * routing.top_k);
+  } else {
+    call.ids = ints(frame.operand(), {routing.tokens, routing.top_k}, "expert ids");
+  }
   call.position = ints(frame.operand(), {}, "position");
   call.group_sizes = ints(frame.result(), {groups}, "group_sizes");
   call.counts = ints(frame.result(), {groups}, "counts");
@@ -167,9 +180,9 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   call.num_excluded = ints(frame.result(), {1}, "num_excluded");
   const int64_t words = plan_scratch_words(layout.ranks, groups, routing.tokens, routing.top_k);
   call.scratch = ints(frame.result(), {words}, "scratch");
-  call.fingerprint =
-      make_fingerprint({"plan", sizes_of(routing, {{"num_experts", experts}, {"align", align}})});
-  call.channels = small_plan_channels(layout, call);
+  const Sizes sizes{
+      {"num_experts", experts}, {"align", align}, {"weights_with_ids", call.weights != nullptr}};
+  call.fingerprint = make_fingerprint({"plan", sizes_of(routing, sizes)});
   return call;
 }
 
@@ -177,7 +190,7 @@ Routing decode_routing(Frame& frame, const Layout& layout) {
   return make_routing([&] { return frame.operand(); }, frame, layout);
 }
 
-DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout& layout) {
+DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {
   DispatchCall call{};
   call.routing = routing;
   call.weighted = frame.attribute("weighted");
@@ -218,7 +231,6 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout&
     }
   }
   call.fingerprint = make_fingerprint({"dispatch", std::move(sizes)});
-  call.tiling = tiling_of(layout, call);
   return call;
 }
 
@@ -240,14 +252,25 @@ CombineCall decode_combine(Frame& frame, const Routing& routing, const Layout& l
     call.addend = data<std::byte>(frame.operand(), type, {routing.tokens, call.width}, "addend");
   }
   call.y = data<std::byte>(frame.result(), type, {routing.tokens, call.width}, "y");
+  call.shares_choices = frame.attribute("shares_choices");
+  const bool has_planned_weights = frame.attribute("has_planned_weights");
+  if (has_planned_weights) {
+    require(call.weighted && routing.weight_of, "weight table");
+    call.weight_of = routing.weight_of;
+  } else if (call.weighted && layout.ranks > 1) {
+    call.weight_of = data<float>(frame.result(), DataType::F32,
+                                 {layout.ranks, routing.tokens, routing.top_k}, "scratch");
+    call.gathers_weights = true;
+  }
   call.fingerprint =
       make_fingerprint({"combine", sizes_of(routing, {{"weights", call.weighted},
+                                                      {"weights_with_ids", has_planned_weights},
+                                                      {"shares_choices", call.shares_choices},
                                                       {"float32_wire", call.wire != call.element},
                                                       {"fp8_block", call.fp8.block},
                                                       {"fp8_pow2", call.fp8.pow2},
                                                       {"width", call.width},
                                                       {"dtype", static_cast<int64_t>(type)}})});
-  call.tiling = tiling_of(layout, call);
   return call;
 }
 

@@ -10,7 +10,7 @@ namespace jax_ep::xla_ffi {
 
 // Raise this whenever the operands, results or attributes of a call change. It is part of a group's
 // key, so a program that another version compiled is refused.
-constexpr int kCallFormat = 2;
+constexpr int kCallFormat = 3;
 
 // Hands out a call's operands and results one by one, in the order in which
 // jax_ep/_src/backends/ffi.py passes them.
@@ -34,7 +34,7 @@ class Frame {
 MaxCall decode_max(Frame& frame);
 PlanCall decode_plan(Frame& frame, const Layout& layout);
 Routing decode_routing(Frame& frame, const Layout& layout);
-DispatchCall decode_dispatch(Frame& frame, const Routing& routing, const Layout& layout);
+DispatchCall decode_dispatch(Frame& frame, const Routing& routing);
 CombineCall decode_combine(Frame& frame, const Routing& routing, const Layout& layout);
 
 }  // namespace jax_ep::xla_ffi

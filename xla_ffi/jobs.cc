@@ -19,7 +19,7 @@ Launch decode(Target target, Frame& frame, const Layout& layout) {
     return [=](const Comm& comm, auto stream) { all_reduce_max(comm, call, stream); };
   }
   if (target == Target::kDispatch) {
-    const DispatchCall call = decode_dispatch(frame, decode_routing(frame, layout), layout);
+    const DispatchCall call = decode_dispatch(frame, decode_routing(frame, layout));
     return [=](const Comm& comm, auto stream) { dispatch(comm, call, stream); };
   }
   if (target == Target::kCombine) {
@@ -30,7 +30,7 @@ Launch decode(Target target, Frame& frame, const Layout& layout) {
   if (target == Target::kPlan) {
     return [=](const Comm& comm, auto stream) { plan(comm, planning, stream); };
   }
-  const DispatchCall moving = decode_dispatch(frame, planning.routing, layout);
+  const DispatchCall moving = decode_dispatch(frame, planning.routing);
   if (moving.wants_weight_grads)
     throw std::invalid_argument("malformed call: weight gradients with a plan");
   return [=](const Comm& comm, auto stream) { plan_and_dispatch(comm, planning, moving, stream); };

@@ -99,6 +99,7 @@ void bind(nb::module_& module) {
     return nb::make_tuple(to_bytes(info.identity), info.multiprocessors);
   });
   module.def("plan_scratch_words", plan_scratch_words);
+  module.def("is_small_plan", is_small_plan);
   module.def("describe_call", describe_sizes);
 
 #ifdef JAX_EP_HAS_HEAP
@@ -118,6 +119,7 @@ void bind(nb::module_& module) {
 
   nb::class_<Layout>(module, "Layout")
       .def(nb::new_(&make_layout))
+      .def_ro("channels", &Layout::channels)
       .def_ro("total_bytes", &Layout::total_bytes);
 
   nb::class_<EpochConfig>(module, "EpochConfig").def(nb::new_(&make_epoch_config));

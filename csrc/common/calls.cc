@@ -1,27 +1,142 @@
 #include "csrc/common/calls.h"
 
 namespace jax_ep {
+namespace {
+
+// A step of a dispatch stages about this much, so that it is still in the L2 cache when it is read.
+constexpr int64_t kStagedBytes = 128 << 10;
+// A rank pushes its tokens if a channel has at most this many bytes of them.
+constexpr int64_t kPushedBytes = 128 << 10;
+
+// A narrower slice would save less time than its signals take.
+constexpr int kSmallestSliceBytes = 1 << 10;
+
+// Returns the room that a message has in every epoch, or no limit in a group of one node.
+int64_t least_section_bytes(const Layout& layout) {
+  const int links = layout.extent.links_after_exclusion;
+  return min(links ? layout.section_bytes(links) : INT64_MAX, Tiling::kLargestSection);
+}
+
+// Cuts rows of `width` elements into passes of at most `room` bytes.
+void cut_rows(Tiling& tiling, int64_t width, int element_bytes, Fp8 fp8, int room) {
+  const auto bytes = [&](int64_t columns) {
+    const int64_t bare =
+        fp8.block ? Fp8::scales_at(columns) + fp8.scales_bytes(columns) : columns * element_bytes;
+    return round_up<int64_t>(bare, kVectorBytes);
+  };
+  // A row is never cut inside a vector, or inside a block of FP8.
+  const int unit = fp8.block ? Fp8::kMaxBlock : kVectorBytes;
+  const bool fits = width <= room && bytes(width) <= room;
+  tiling.columns = fits ? width : room / bytes(unit) * unit;
+  tiling.passes = fits ? 1 : ceil_div<int64_t>(width, tiling.columns);
+  tiling.last_columns = width - int64_t{tiling.passes - 1} * tiling.columns;
+  tiling.bytes = bytes(tiling.columns);
+  tiling.last_bytes = bytes(tiling.last_columns);
+}
+
+// Cuts the rows of a call of few tokens into a slice for each channel that a token can have.
+void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width, int element_bytes,
+                Fp8 fp8) {
+  const int most = layout.channels / tokens;
+  if (tokens > kFewTokens || most < 2 || tiling.passes > 1 || layout.extent.nodes > 1) return;
+  const int room = max(kSmallestSliceBytes, round_up(ceil_div(tiling.bytes, most), kRowAlignment));
+  Tiling sliced = tiling;
+  // With FP8, a slice is whole blocks, so the first try may give too many.
+  for (int more = 0; more == 0 || sliced.passes > most; more += kRowAlignment) {
+    cut_rows(sliced, width, element_bytes, fp8, room + more);
+  }
+  tiling = sliced;
+  tiling.slices = tiling.passes;
+}
+
+// Returns the tiling of a scatter. With a `width` of 0, it moves only headers.
+Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header header,
+                      int64_t width = 0, int element_bytes = 1, Fp8 fp8 = {},
+                      bool may_slice = false) {
+  Tiling tiling{header, routing.top_k};
+  const bool uses_slots = layout.ranks > 1 || fp8.block;
+  const int64_t slot_bytes = uses_slots ? layout.slot_bytes : Tiling::kLargestSection;
+  const int overhead = header.bytes(1, routing.top_k) + kRowAlignment;
+  cut_rows(tiling, width, element_bytes, fp8,
+           min(slot_bytes, least_section_bytes(layout)) - overhead);
+  if (may_slice) slice_rows(tiling, layout, routing.tokens, width, element_bytes, fp8);
+  tiling.tokens = min(tiling.tokens_in(slot_bytes), width ? kTileTokens : INT16_MAX);
+  if (!uses_slots || layout.extent.nodes > 1) return tiling;
+
+  // A push saves a round trip of the link, but writes each token several times, and needs a section
+  // for each rank. So it is for calls that are small enough to be one step.
+  const int share = ceil_div(routing.tokens, layout.channels);
+  const int64_t section = min(slot_bytes / layout.ranks, Tiling::kLargestSection);
+  const int pushed = section / kRowAlignment * kRowAlignment;
+  if (layout.ranks > 1 && tiling.passes == tiling.slices &&
+      int64_t{share} * tiling.bytes <= kPushedBytes &&
+      share <= min(tiling.tokens, tiling.tokens_in(pushed))) {
+    tiling.pushed_bytes = pushed;
+  } else if (width) {
+    tiling.tokens = min<int64_t>(tiling.tokens, max<int64_t>(1, kStagedBytes / tiling.bytes));
+  }
+  return tiling;
+}
+
+Header header_of(const PlanCall& small) {
+  if (!small.channels) return {};
+  return {count_words(small), small.routing.weight_of ? 2 : 1};
+}
+
+}  // namespace
+
+bool is_small_plan(int tokens, int top_k, int experts) {
+  return int64_t{tokens} * top_k <= kPiece && experts <= kSmallExperts;
+}
 
 int small_plan_channels(const Layout& layout, const PlanCall& call) {
   const Routing& routing = call.routing;
-  if (routing.tokens * routing.top_k > kPiece || call.experts > kSmallExperts) return 0;
+  if (!is_small_plan(routing.tokens, routing.top_k, call.experts)) return 0;
   // A channel with no token still takes part if there may be many rows to zero.
   constexpr int kRowsPerChannel = 32;
   return min(layout.channels, max(routing.tokens, routing.capacity / kRowsPerChannel));
 }
 
-Tiling tiling_of(const Layout& layout, const DispatchCall& call) {
-  // A step stages at most this much, so that the data is still in the L2 cache when it is read.
-  constexpr int64_t kStagedBytes = 128 << 10;
-  const int sections = layout.extent.sources + layout.extent.nodes - 1;
-  const int64_t section_bytes =
-      min(layout.slot_bytes / sections / kAlignment * kAlignment, kHeaderBytes + kStagedBytes);
-  const bool stages = layout.ranks > 1 || call.fp8.block;
-  return {call.width, size_of(call.element), call.fp8, stages ? section_bytes : 0};
+void set_tiling(const Layout& layout, PlanCall& call) {
+  call.tiling = scatter_tiling(layout, call.routing, header_of(call));
 }
 
-Tiling tiling_of(const Layout& layout, const CombineCall& call) {
-  return {call.width, size_of(call.wire), call.fp8, layout.ranks > 1 ? layout.section_bytes : 0};
+void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
+  Header header = header_of(small);
+  header.arrays += call.weighted;
+  // A weight's gradient is a sum over all columns, which only one channel can keep in order.
+  call.tiling = scatter_tiling(layout, call.routing, header, call.width, size_of(call.element),
+                               call.fp8, !call.wants_weight_grads);
+}
+
+void set_tiling(const Layout& layout, CombineCall& call) {
+  call.weights_tiling = scatter_tiling(layout, call.routing, {0, 1});
+  const int node_size = layout.extent.node_size, marks = sizeof(Mark) * node_size;
+  call.inboxes = call.shares_choices ? node_size : min(call.routing.top_k, node_size);
+  const int64_t slot_bytes =
+      min(node_size > 1 ? layout.slot_bytes : INT64_MAX, Tiling::kLargestSection) - kRowAlignment;
+
+  Tiling& tiling = call.tiling = {{}, call.routing.top_k};
+  cut_rows(tiling, call.width, size_of(call.wire), call.fp8,
+           min((slot_bytes - marks) / call.inboxes, least_section_bytes(layout) - kAlignment));
+  call.step_tokens =
+      min<int64_t>(slot_bytes / (int64_t{call.inboxes} * tiling.bytes + marks), INT16_MAX);
+  tiling.tokens = kTileTokens;
+}
+
+bool set_direct_tiling(const Layout& layout, CombineCall& call) {
+  const Routing& routing = call.routing;
+  const int share = ceil_div(routing.tokens, layout.channels);
+  if (routing.tokens > kFewTokens || layout.extent.nodes > 1 || layout.ranks == 1) return false;
+  const int choices = share * routing.top_k;
+  if (choices > kMaxTopK || choices * layout.ranks > kDirectChoices) return false;
+  if (call.fp8.block || call.shares_choices) return false;
+
+  Tiling& tiling = call.tiling = {{}, routing.top_k, share};
+  cut_rows(tiling, call.width, size_of(call.element), {}, Tiling::kLargestSection);
+  slice_rows(tiling, layout, routing.tokens, call.width, size_of(call.element), {});
+  const int64_t bytes = int64_t{choices} * (layout.ranks + tiling.bytes) + kRowAlignment;
+  return tiling.passes == tiling.slices && bytes <= min(layout.slot_bytes, Tiling::kLargestSection);
 }
 
 }  // namespace jax_ep

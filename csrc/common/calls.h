@@ -32,6 +32,9 @@ struct Routing {
   int32_t* rank_of;  // [T, K]: the rank that each of this rank's choices is for, or -1.
   Gap* gaps;         // [L]
   int32_t* failed;   // [1]: not 0 if planning has failed, in which case no call may use the plan.
+  // [R, T, K]: the router weight of each choice of each rank, if they were given with the ids of a
+  // small plan. Otherwise it is null.
+  float* weight_of;
 
   JAX_EP_HOST_DEVICE int64_t choice(int source, int token) const {
     return (int64_t{source} * tokens + token) * top_k;
@@ -44,9 +47,9 @@ struct PlanCall {
   Routing routing;
   int experts, align;
   int channels;             // How many channels make a small plan. It is 0 for a large plan.
-  bool fused;               // The plan is part of a dispatch, which signals and ends the call.
-  bool weighted;            // That dispatch has weights.
+  Tiling tiling;            // For a small plan that travels without a dispatch.
   const int32_t* ids;       // [T, K]
+  const float* weights;     // [T, K], if `routing.weight_of` is not null.
   const int32_t* position;  // [1]: where the running program has this device in its mesh.
   int32_t* group_sizes;     // [L]
   int32_t* counts;          // [L]
@@ -57,6 +60,9 @@ struct PlanCall {
   int32_t* num_excluded;    // [1]
   int32_t* scratch;         // [plan_scratch_words]
 };
+
+// A small plan's header begins with a count for each expert, and one for the invalid ids.
+JAX_EP_HOST_DEVICE int count_words(const PlanCall& call) { return call.experts / 2 + 1; }
 
 // The scratch holds the call's parity, a running total of the choices for each (local expert,
 // source, piece), and their sum.
@@ -98,21 +104,24 @@ struct DispatchCall {
   JAX_EP_HOST_DEVICE bool has_rows() const { return weighted || !wants_weight_grads; }
 };
 
-// With a large plan, `plan_and_dispatch` sends the first tile ahead, beside the ids, and the rest
-// once the plan is made.
-enum class Part { kWhole, kFirstTile, kRest };
-
 // y[t] = sum over k of weights[t, k] * rows[row of (t, k)], + addend[t]
 struct CombineCall {
   uint64_t fingerprint;
   Routing routing;
-  Tiling tiling;
+  Tiling tiling, weights_tiling;
+  // A slot has `inboxes` rows for each of `step_tokens` tokens; see ops/partial_sums.h.
+  int inboxes, step_tokens;
+  bool shares_choices;    // Several ranks may have a row for the same choice.
   Element element, wire;  // Partial sums travel as `wire`, which is `element` or kFloat32.
   Fp8 fp8;                // If `fp8.block` is not 0, they travel in FP8 instead.
   int64_t width;
   bool weighted;
-  const std::byte* rows;    // [C, width]
-  const float* weights;     // [T, K], if weighted.
+  const std::byte* rows;  // [C, width]
+  const float* weights;   // [T, K], if weighted.
+  // [R, T, K]: every rank's weights, if there are any and other ranks too. They came with the plan,
+  // or else the call `gathers_weights` into this array first.
+  float* weight_of;
+  bool gathers_weights;
   const std::byte* addend;  // [T, width], or null.
   std::byte* y;             // [T, width]
 };
@@ -138,8 +147,14 @@ struct LinkCheckCall {
 };
 
 // The host works these out from a call's sizes and its group's layout.
+bool is_small_plan(int tokens, int top_k, int experts);
 int small_plan_channels(const Layout& layout, const PlanCall& call);
-Tiling tiling_of(const Layout& layout, const DispatchCall& call);
-Tiling tiling_of(const Layout& layout, const CombineCall& call);
+// Each of these fills in the call's tilings. `small` is a small plan that travels with the tokens,
+// unless its `channels` is 0.
+void set_tiling(const Layout& layout, PlanCall& call);
+void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small);
+void set_tiling(const Layout& layout, CombineCall& call);
+// Returns false if the call is not one for ops/direct_combine.h.
+bool set_direct_tiling(const Layout& layout, CombineCall& call);
 
 }  // namespace jax_ep

@@ -39,7 +39,9 @@ struct Fault {
 
 // These counters are in device memory, so that a replayed CUDA graph advances them too.
 struct alignas(64) ChannelCounters {
-  uint64_t steps;
+  uint64_t steps;          // The steps within the node.
+  uint64_t messages;       // The messages that it has sent on each link.
+  uint64_t last_sent[2];   // The signals of its last even and odd message.
   uint64_t network_bytes;  // The bytes that the channel has put to other nodes.
   uint64_t peer_bytes;     // The bytes that it has pulled or pushed within the node.
   uint32_t calls;          // Only the parity matters: it selects one copy of double-buffered areas.
@@ -51,7 +53,9 @@ struct Epoch {
   uint64_t number;  // The first is 1.
   uint64_t first_step;
   TransportState* transport;
+  int64_t section_bytes;  // The room for one message. It shrinks if exclusions add links.
   Topology topology;
+  int32_t processes[kMaxRanks];  // The transport's number for each rank.
 };
 
 // How far the entry barriers have come; see recovery/entry_barrier.h. Barriers are numbered from 1.
@@ -107,6 +111,7 @@ struct Control {
   uint32_t planning;  // 1 between the launches of a large plan, where no other call may come.
   int32_t position;   // The device's index in the flattened mesh.
   uint64_t timeout_ns;
+  uint64_t mismatch;  // A rank that is in another call, or 0; see protocol/faults.h.
   HostControl* host;
   ChannelCounters counters[kMaxChannels];
   Epoch epoch;
@@ -117,9 +122,11 @@ struct Control {
   JAX_EP_HOST_DEVICE void begin(const Epoch& next) {
     epoch = next;
     planning = 0;
+    mismatch = 0;
     JAX_EP_NO_UNROLL
     for (ChannelCounters& channel : counters) {
-      channel.steps = epoch.first_step;
+      channel.steps = channel.messages = epoch.first_step;
+      channel.last_sent[0] = channel.last_sent[1] = 0;
       channel.calls = static_cast<uint32_t>(epoch.first_step);
       channel.busy = 0;
     }

@@ -1,4 +1,4 @@
-// A fingerprint is a 64-bit hash of a call's kind and sizes, by which ranks tell that they are in
+// A fingerprint is a hash of a call's kind and sizes, by which ranks tell that they are in
 // the same call. The process remembers what it has hashed, so that an error can say how two calls
 // differ.
 #pragma once
@@ -16,6 +16,9 @@ struct Description {
   const char* operation;
   Sizes sizes;
 };
+
+// A fingerprint shares one word with a step's number; see protocol/signals.h.
+constexpr int kFingerprintBits = 48;
 
 // A rank sends this in place of its call's fingerprint if the program's mesh differs from `init`'s.
 constexpr uint64_t kWrongMeshFingerprint = 0;

@@ -1,65 +1,123 @@
 #include "csrc/common/layout.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "csrc/common/tiling.h"
 
 namespace jax_ep {
 namespace {
 
-// The ring buffers may always take this many bytes. They take more if the batch is large, or if
-// they could not otherwise hold one token in each step.
+// These are the budgets for the whole buffer in one node, and for the rings across nodes. A buffer
+// takes more only if a step could otherwise not hold a single token.
+constexpr int64_t kNodeBufferBytes = 244 << 20, kNetworkRingBytes = 790 << 20;
+// A ring may always take this much. That is all for a rank with no peers, which only casts in it.
 constexpr int64_t kSmallRingBytes = 32 << 20;
-// Across nodes they may take more, as a step costs far more and the heap grows by 512 MiB anyway.
-constexpr int64_t kSmallNetworkRingBytes = 224 << 20;
-// A message between nodes gains no bandwidth from being larger than this.
-constexpr int64_t kMessageBytes = 256 << 10;
-// A section must hold the largest block of FP8, with its scales.
-constexpr int64_t kMinSectionBytes = 512;
+// A larger slot would save no time, because its signal already costs little beside its rows.
+constexpr int64_t kLargestSlotBytes = 2 << 20;
 
-// Returns how many tokens a section holds. More tokens mean fewer steps and larger messages, but
-// take more memory.
-int64_t section_tokens(const Layout& layout, int sections, int64_t row_bytes) {
-  // The rings' budget, as a multiple of one rank's tokens. A rank with no peers uses its rings only
-  // to cast to FP8, so it gets the least.
-  const int64_t batches = layout.lag() ? 11 : layout.ranks > 1 ? 2 : 0;
-  const int64_t least = layout.lag() ? kSmallNetworkRingBytes : kSmallRingBytes;
-  const int64_t budget = std::max(least, batches * layout.max_tokens * row_bytes);
-  const int64_t affordable = budget / (row_bytes * sections * layout.slots() * layout.channels);
-  int64_t useful = std::min(ceil_div(layout.max_tokens, layout.channels), kTileTokens);
-  if (layout.lag()) useful = std::min(useful, kMessageBytes / row_bytes);
-  return std::max<int64_t>(1, std::min(affordable, useful));
+// A NIC needs messages of about this mean size to reach its bandwidth.
+constexpr int64_t kMeanMessageBytes = 76 << 10;
+// Between few nodes, sections are larger than that needs, because fewer steps then save time.
+constexpr int64_t kUsualSectionBytes = 256 << 10;
+
+// Each channel sends a message on each link in each step. So a group of many nodes gets fewer
+// channels, but not so few that they could not keep up with the NIC.
+constexpr int kMessagesInAStep = 128, kEnoughChannels = 16, kFewestChannels = 8;
+
+int64_t aligned(int64_t bytes) { return round_up(bytes, kAlignment); }
+
+// The sizes of the rings, for one choice of the number of channels.
+class Rings {
+ public:
+  Rings(const Layout& layout, int64_t row_bytes)
+      : layout_(layout), extent_(layout.extent), row_bytes_(round_up<int64_t>(row_bytes, 16)) {}
+
+  // The room for one message. Under uniform routing, only some of a tile's tokens go to each node,
+  // and the tile must be large enough that those make a large message.
+  int64_t wanted_section_bytes() const {
+    const double share = 1 - std::pow(1 - 1.0 / extent_.nodes, layout_.max_top_k);
+    const int64_t large = std::max<int64_t>(kUsualSectionBytes, kMeanMessageBytes / share);
+    return std::min(large, section_of(tile_tokens()));
+  }
+
+  // Exclusions can add links, and each must still have room for a token.
+  int64_t link_slot_bytes(int64_t section_bytes) const {
+    return 2 * std::max(extent_.links * aligned(section_bytes),
+                        extent_.links_after_exclusion * section_of(1));
+  }
+
+  // Takes up to `affordable`. That is cut to what the largest call can use, which is a section for
+  // every rank of the group.
+  int64_t slot_bytes(int64_t affordable) const {
+    const int64_t useful = layout_.ranks * section_of(tile_tokens());
+    const int inboxes = std::min(layout_.max_top_k, extent_.node_size);
+    const int64_t least = std::max({section_of(1), inboxes * row_bytes_ + marks_bytes(),
+                                    extent_.node_size * kSmallestRowBytes + marks_bytes()});
+    return aligned(std::max(least, std::min({useful, affordable, kLargestSlotBytes})));
+  }
+
+ private:
+  int tile_tokens() const {
+    return std::min(ceil_div(layout_.max_tokens, layout_.channels), kTileTokens);
+  }
+  int64_t marks_bytes() const { return kRowAlignment + sizeof(Mark) * extent_.node_size; }
+  // Returns the bytes that so many tokens take with the largest header.
+  int64_t section_of(int tokens) const {
+    const int64_t header = kLargestHeader.bytes(tokens, layout_.max_top_k) + kRowAlignment;
+    return aligned(header + std::max(tokens * row_bytes_, kSmallestRowBytes));
+  }
+
+  const Layout& layout_;
+  const Extent& extent_;
+  const int64_t row_bytes_;
+};
+
+// The ring gets what the other areas leave of the budget.
+void size_ring_in_one_node(Layout& layout, int64_t row_bytes) {
+  const int64_t left = layout.ranks > 1 ? kNodeBufferBytes - layout.rings_at : 0;
+  const int64_t budget = std::max(left, kSmallRingBytes);
+  layout.slot_bytes = Rings(layout, row_bytes).slot_bytes(budget / layout.channels / kNodeSlots);
+}
+
+// Gives up channels, and only then the size of a message, until the rings fit their budget.
+void size_rings_across_nodes(Layout& layout, int64_t row_bytes) {
+  const int links = layout.extent.links;
+  layout.channels = std::min(layout.channels, std::max(kEnoughChannels, kMessagesInAStep / links));
+  const Rings rings(layout, row_bytes);
+  for (;; --layout.channels) {
+    layout.slot_bytes = rings.slot_bytes(kLargestSlotBytes);
+    const int64_t left = kNetworkRingBytes / layout.channels - kNodeSlots * layout.slot_bytes;
+    const int64_t affordable = std::max<int64_t>(0, left / (2 * kLinkSlots * links));
+    const int64_t wanted = rings.wanted_section_bytes();
+    layout.link_slot_bytes = rings.link_slot_bytes(std::min(wanted, affordable));
+    if (wanted <= affordable || layout.channels <= kFewestChannels) return;
+  }
 }
 
 }  // namespace
 
 Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
                     const Extent& extent, bool recovers) {
-  const auto aligned = [](int64_t bytes) { return round_up(bytes, kAlignment); };
+  Layout layout{ranks, channels, max_tokens, max_top_k, extent, recovers && ranks > 1};
+  if (extent.nodes > 1) size_rings_across_nodes(layout, row_bytes);
+  channels = layout.channels;
+
   const int64_t pieces = count_pieces(max_tokens, max_top_k);
   const int64_t share = ceil_div(max_tokens, channels), pairs = channels * ranks;
-  const int sections = (extent.nodes - 1) + extent.inboxes;
-
-  Layout layout{ranks, channels, max_tokens, max_top_k, extent, recovers && ranks > 1};
-  const int64_t rows = section_tokens(layout, sections, row_bytes);
-  layout.section_bytes = kHeaderBytes + aligned(std::max(rows * row_bytes, kMinSectionBytes));
-  layout.slot_bytes = sections * layout.section_bytes;
   layout.plan_bytes =
       aligned(pieces * (kPiece * sizeof(uint32_t) + (kMaxExperts + 1) * sizeof(uint16_t)));
-  const int64_t small_share = std::min<int64_t>(share * max_top_k, kPiece / channels + max_top_k);
-  layout.small_plan_bytes =
-      aligned(small_share * sizeof(uint32_t) + (kSmallExperts + 1) * sizeof(uint16_t));
-  layout.scalars_bytes = aligned(share * max_top_k * sizeof(float));
+  layout.weight_grads_bytes = aligned(share * max_top_k * sizeof(float));
 
   layout.link_checks_at = kAlignment;
-  layout.signals_at = layout.link_checks_at + aligned(pairs * sizeof(LinkCheck));
-  layout.handshakes_at = layout.signals_at + aligned(pairs * sizeof(Signal));
-  layout.message_signals_at = layout.handshakes_at + aligned(2 * pairs * sizeof(Handshake));
-  layout.plans_at =
-      layout.message_signals_at + layout.lag() * aligned(pairs * sizeof(MessageSignals));
-  layout.small_plans_at = layout.plans_at + 2 * extent.sources * layout.plan_bytes;
-  layout.scalars_at =
-      layout.small_plans_at + 2 * channels * extent.sources * layout.small_plan_bytes;
-  layout.rings_at = layout.scalars_at + 2 * channels * layout.scalar_areas() * layout.scalars_bytes;
-  layout.total_bytes = layout.rings_at + channels * layout.slots() * layout.slot_bytes;
+  layout.flags_at = layout.link_checks_at + aligned(pairs * sizeof(LinkCheck));
+  layout.plans_at = layout.flags_at + aligned(pairs * sizeof(Flags));
+  layout.weight_grads_at = layout.plans_at + 2 * extent.sources * layout.plan_bytes;
+  layout.rings_at = layout.weight_grads_at +
+                    2 * channels * layout.weight_grad_areas() * layout.weight_grads_bytes;
+  if (extent.nodes == 1) size_ring_in_one_node(layout, row_bytes);
+  layout.link_rings_at = layout.rings_at + channels * kNodeSlots * layout.slot_bytes;
+  layout.total_bytes = layout.link_rings_at + channels * kLinkSlots * layout.link_slot_bytes;
   return layout;
 }
 

@@ -6,49 +6,20 @@
 
 namespace jax_ep {
 
-// The most tokens in one step. A section's header gives each token's place in one byte, and 0 there
-// means that the token is absent.
-constexpr int kTileTokens = 255;
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kHeaderBytes = kAlignment;
-constexpr int kMaxSlots = 6;
+// The slots of a channel's two ring buffers. docs/protocol.md says why so many are enough.
+constexpr int kNodeSlots = 4, kLinkSlots = 3;
 
-// The flags that a rank of the same node writes for one channel. The arrays are indexed by the
-// call's parity.
-struct alignas(64) Signal {
-  uint64_t step;  // How many steps the rank has signalled. It only grows.
-  uint64_t fingerprint[2];
-  // If a rank that the sender forwards for is in another call, these hold that call's fingerprint,
-  // and that rank plus 1.
-  uint64_t mismatched_call[2];
-  uint32_t mismatched_rank[2];
-};
-
-// The first message of every call between nodes.
-struct alignas(16) Handshake {
-  uint64_t fingerprint;
-  int32_t value;  // The rank's operand, if the call is a maximum.
+// The words that one rank writes to another for one channel; see protocol/signals.h.
+struct alignas(32) Flags {
+  uint64_t step;        // From a rank of the same node.
+  uint64_t message[2];  // From the other end of a link, for its even and its odd messages.
+  uint64_t mismatch;    // The sender's `Control::mismatch`, if it refuses the call.
 };
 
 // What one rank writes to another when `init` checks their link; see ops/link_check.h.
 struct LinkCheck {
   uint64_t data, signal;
-};
-
-// The kinds of message between nodes. Tiles go once a step, and the others at most once a call.
-enum MessageKind : int { kHandshake, kPlan, kWeights, kWeightGradients, kTile };
-
-// The network may reorder messages, so all that can be in flight together have separate signal
-// words. A word holds 1 + the step of the last message that arrived on it.
-struct SignalWords {
-  uint64_t once[kTile][2];
-  uint64_t tile[kMaxSlots];
-};
-
-// One channel's signals from and to one rank of another node.
-struct MessageSignals {
-  SignalWords arrived;
-  SignalWords sent;  // What that rank's `arrived` will hold once our puts have landed.
 };
 
 JAX_EP_HOST_DEVICE int count_pieces(int tokens, int top_k) {
@@ -63,62 +34,47 @@ struct Layout {
   Extent extent;
   bool recovers;  // Every call begins with recovery/entry_barrier.h.
 
-  // A slot is one step's space in a channel's ring buffer. It is divided into sections, each a
-  // header and then rows; ops/dispatch.h and ops/combine.h say how.
-  int64_t section_bytes, slot_bytes;
+  // A slot is one step's space in a ring buffer. Each call divides a slot of the node's ring in its
+  // own way. A slot of the links' ring has an inbox and an outbox for each link.
+  int64_t slot_bytes, link_slot_bytes;
   // These are the sizes of one copy of an area.
-  int64_t plan_bytes, small_plan_bytes, scalars_bytes;
+  int64_t plan_bytes, weight_grads_bytes;
   // These are the areas' offsets. The buffer begins with a random word, by which peers check that
   // they have mapped the right memory.
-  int64_t link_checks_at, signals_at, handshakes_at, message_signals_at, plans_at, small_plans_at,
-      scalars_at, rings_at;
+  int64_t link_checks_at, flags_at, plans_at, weight_grads_at, rings_at, link_rings_at;
   int64_t total_bytes;
 
+  // Across nodes the layout may have fewer than `channels`, so that its messages are large.
   static Layout make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
                      const Extent& extent, bool recovers);
 
-  // How many steps lie between sending a step and forwarding it, which gives its puts time to
-  // arrive. protocol/pipeline.h derives the number of slots from this.
-  JAX_EP_HOST_DEVICE int lag() const { return extent.nodes > 1; }
-  JAX_EP_HOST_DEVICE int slots() const { return 4 + 2 * lag(); }
-  JAX_EP_HOST_DEVICE int slot_of(uint64_t step) const {
-    return static_cast<int>(lag() ? step % kMaxSlots : step % 4);
+  // Returns the size of an inbox or an outbox, if a rank has at most so many links.
+  int64_t section_bytes(int links) const {
+    return link_slot_bytes / (2 * max(links, 1)) / kAlignment * kAlignment;
   }
-  JAX_EP_HOST_DEVICE int scalar_areas() const { return 2 * extent.sources + extent.nodes - 1; }
+  JAX_EP_HOST_DEVICE int weight_grad_areas() const { return extent.sources + extent.nodes - 1; }
 
   JAX_EP_HOST_DEVICE LinkCheck* link_check(std::byte* buffer, int channel, int from) const {
     return reinterpret_cast<LinkCheck*>(buffer + link_checks_at) + channel * ranks + from;
   }
-  JAX_EP_HOST_DEVICE Signal* signal(std::byte* buffer, int channel, int from) const {
-    return reinterpret_cast<Signal*>(buffer + signals_at) + channel * ranks + from;
-  }
-  JAX_EP_HOST_DEVICE Handshake* handshake(std::byte* buffer, int channel, int from,
-                                          int parity) const {
-    return reinterpret_cast<Handshake*>(buffer + handshakes_at) + 2 * (channel * ranks + from) +
-           parity;
-  }
-  JAX_EP_HOST_DEVICE MessageSignals* message_signals(std::byte* buffer, int channel,
-                                                     int from) const {
-    return reinterpret_cast<MessageSignals*>(buffer + message_signals_at) + channel * ranks + from;
+  JAX_EP_HOST_DEVICE Flags* flags(std::byte* buffer, int channel, int from) const {
+    return reinterpret_cast<Flags*>(buffer + flags_at) + channel * ranks + from;
   }
   // Returns the area for the keys and counts of one source's large plan.
   JAX_EP_HOST_DEVICE std::byte* plan(std::byte* buffer, int parity, int source) const {
     return buffer + plans_at + (2 * source + parity) * plan_bytes;
   }
-  // Returns the area for the keys and counts of one channel of a source's small plan.
-  JAX_EP_HOST_DEVICE std::byte* small_plan(std::byte* buffer, int channel, int parity,
-                                           int source) const {
-    const int index = (2 * channel + parity) * extent.sources + source;
-    return buffer + small_plans_at + index * small_plan_bytes;
+  // Returns an area with a float for each choice of the channel's tokens; see ops/weight_grads.h.
+  JAX_EP_HOST_DEVICE float* weight_grads(std::byte* buffer, int channel, int parity,
+                                         int area) const {
+    const int index = (2 * channel + parity) * weight_grad_areas() + area;
+    return reinterpret_cast<float*>(buffer + weight_grads_at + index * weight_grads_bytes);
   }
-  // Returns an area with a float for each choice of the channel's tokens. `Channel` names the
-  // areas.
-  JAX_EP_HOST_DEVICE float* scalars(std::byte* buffer, int channel, int parity, int area) const {
-    const int index = (2 * channel + parity) * scalar_areas() + area;
-    return reinterpret_cast<float*>(buffer + scalars_at + index * scalars_bytes);
+  JAX_EP_HOST_DEVICE std::byte* slot(std::byte* buffer, int channel, int slot) const {
+    return buffer + rings_at + (channel * kNodeSlots + slot) * slot_bytes;
   }
-  JAX_EP_HOST_DEVICE std::byte* slot(std::byte* buffer, int channel, uint64_t step) const {
-    return buffer + rings_at + (channel * slots() + slot_of(step)) * slot_bytes;
+  JAX_EP_HOST_DEVICE std::byte* link_slot(std::byte* buffer, int channel, int slot) const {
+    return buffer + link_rings_at + (channel * kLinkSlots + slot) * link_slot_bytes;
   }
 };
 

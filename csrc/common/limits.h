@@ -14,6 +14,11 @@ constexpr int kMaxLeaves = 8;
 constexpr int kPiece = 4096;
 // A plan is small if it has one piece and at most this many experts; see ops/small_plan.h.
 constexpr int kSmallExperts = 512;
+// A call of at most this many tokens in one node is tuned for latency alone. Channels share a
+// token's columns, and a combine may send more bytes; see ops/direct_combine.h.
+constexpr int kFewTokens = 16;
+// In such a combine, a channel looks at no more than this many choices of all ranks.
+constexpr int kDirectChoices = 1024;
 // This bounds (experts + ranks) * pieces, so that planning can index its counts in 32 bits.
 constexpr int kMaxCounts = 1 << 30;
 

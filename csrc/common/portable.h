@@ -46,6 +46,23 @@ JAX_EP_HOST_DEVICE constexpr T ceil_div(T a, T b) {
   return a == 0 ? 0 : (a - 1) / b + 1;
 }
 
+struct Division {
+  int quotient, remainder;
+};
+
+// It needs a >= 0 and b > 0. A GPU has no instruction to divide integers, and a small call would
+// spend microseconds on the usual sequence. In float32, (a + 0.5) / b is further from any integer
+// than its rounding error can move it, as long as a is small.
+JAX_EP_HOST_DEVICE Division divide(int a, int b) {
+#ifdef __CUDA_ARCH__
+  if (__builtin_expect(a < 1 << 19, true)) {
+    const int quotient = __fdividef(a + 0.5f, b);
+    return {quotient, a - quotient * b};
+  }
+#endif
+  return {a / b, a % b};
+}
+
 template <class T>
 JAX_EP_HOST_DEVICE constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;

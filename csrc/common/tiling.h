@@ -1,4 +1,7 @@
-// How a call's tokens are dealt to the channels, and cut into tiles that fit a slot.
+// How a call's tokens are dealt to the channels, and cut into tiles that fit a section.
+//
+// A section holds one rank's tile. Its header has some words for the whole call, then arrays with a
+// word for each choice, and then a byte for each token. The tokens' rows follow.
 #pragma once
 
 #include "csrc/common/fp8.h"
@@ -6,78 +9,113 @@
 
 namespace jax_ep {
 
+// The most tokens in a tile with rows. A token's byte in the header gives the place of its row,
+// counted from 1, or is 0 if the token is absent.
+constexpr int kTileTokens = 255;
+constexpr int kRowAlignment = 128;
+// A row can be cut down to this, which holds the largest block of FP8 with its scales, or as many
+// float32 values as a vector has bytes.
+constexpr int64_t kSmallestRowBytes = 512;
+
+// With a mark, a rank says where it has pushed its sum for a token; see ops/partial_sums.h.
+using Mark = uint16_t;
+
+struct Header {
+  int words;   // For the whole call.
+  int arrays;  // Each has a word for each choice.
+
+  JAX_EP_HOST_DEVICE constexpr int bytes(int tokens, int top_k) const {
+    return 4 * (words + arrays * tokens * top_k) + tokens;
+  }
+};
+// This is a small plan's counts, keys and router weights, with the weights of its dispatch.
+constexpr Header kLargestHeader{kSmallExperts / 2 + 1, 3};
+
 // A channel takes every `channels`-th token, so that a run of similar tokens is spread evenly. A
 // channel with no token takes no part in the call. Channel 0 always has a token, so if ranks are in
 // different calls, at least that channel notices.
+//
+// If there are several channels for each token, each may take one of `slices` parts of its columns.
 struct ChannelTokens {
   int channel, channels, size;
+  int slice = 0;
 
-  JAX_EP_HOST_DEVICE ChannelTokens(const Layout& layout, int channel, int tokens)
-      : channel(channel),
-        channels(layout.channels),
-        size((tokens - channel + channels - 1) / channels) {}
+  JAX_EP_HOST_DEVICE ChannelTokens(const Layout& layout, int index, int tokens, int slices = 1)
+      : channel(index), channels(layout.channels) {
+    if (slices > 1) {
+      channel = divide(index, slices).quotient;
+      slice = index - channel * slices;
+    }
+    size = divide(tokens - channel + channels - 1, channels).quotient;
+  }
 
   JAX_EP_HOST_DEVICE int token(int index) const { return index * channels + channel; }
   // Returns the index of the channel's `i`-th choice in a [T, K] array.
   JAX_EP_HOST_DEVICE int choice(int i, int top_k) const {
-    return token(i / top_k) * top_k + i % top_k;
+    const auto [index, k] = divide(i, top_k);
+    return token(index) * top_k + k;
   }
 };
 
-// One step moves a tile: some columns of some of a channel's tokens, for every rank.
+// A tile is some columns of some of a channel's tokens. It is the same for every rank.
 struct Tile {
   int first, tokens;
   int64_t column;  // In elements, like `width`.
   int width;
-  int bytes;  // What one token takes in a section, rounded up to whole vectors.
+  int bytes;      // What one token's row takes in a section, rounded up to whole vectors.
+  int places_at;  // The offset in a section of the tokens' bytes.
+
+  JAX_EP_HOST_DEVICE int rows_at() const {
+    return (places_at + tokens + kRowAlignment - 1) & -kRowAlignment;
+  }
 };
 
 // The tiling is the same for every channel, so the host works it out before the launch.
-class Tiling {
- public:
-  Tiling() = default;
+struct Tiling {
+  Header header;
+  int top_k;
+  int tokens;  // The most in a tile, but for the limit that `within` applies.
+  // A row that is too wide for a section is cut into several tiles, which are its passes.
+  int passes, columns, last_columns, bytes, last_bytes;
+  // If this is above 1, it equals `passes`, and each channel takes only one of them.
+  int slices = 1;
+  // If it is not 0, ranks push their tiles, into sections of this size. Otherwise they pull them.
+  int pushed_bytes;
 
-  // A tile must fit a section of `section_bytes`, so a wider row is cut into several tiles. Pass 0
-  // for a call that uses no sections.
-  Tiling(int64_t width, int element_bytes, Fp8 fp8, int64_t section_bytes)
-      : section_bytes_(section_bytes) {
-    const auto bytes = [&](int columns) {
-      const int bare =
-          fp8.block ? Fp8::scales_at(columns) + fp8.scales_bytes(columns) : columns * element_bytes;
-      return round_up(bare, kVectorBytes);
-    };
-    const int room = section_bytes ? min(section_bytes - kHeaderBytes, kMaxBytes) : kMaxBytes;
-    // A row is never cut inside a vector, or inside a block of FP8.
-    const int unit = fp8.block ? Fp8::kMaxBlock : kVectorBytes;
-    const bool fits = width <= room && bytes(width) <= room;
-    columns_ = fits ? width : room / bytes(unit) * unit;
-    passes_ = ceil_div<int64_t>(width, columns_);
-    last_columns_ = width - int64_t{passes_ - 1} * columns_;
-    bytes_ = bytes(columns_);
-    last_bytes_ = bytes(last_columns_);
-    tokens_ = min(room / bytes_, kTileTokens);
+  // Returns how many tokens a section of that size can hold.
+  JAX_EP_HOST_DEVICE int tokens_in(int64_t section_bytes) const {
+    const int room = min<int64_t>(section_bytes, kLargestSection) - header.bytes(0, top_k);
+    return divide(room - kRowAlignment, bytes + 4 * header.arrays * top_k + 1).quotient;
   }
 
-  JAX_EP_HOST_DEVICE int64_t section_bytes() const { return section_bytes_; }
+  // Returns this tiling, with tiles that fit a message. The room for one depends on the epoch.
+  JAX_EP_HOST_DEVICE Tiling within(int64_t section_bytes) const {
+    Tiling smaller = *this;
+    smaller.tokens = min(tokens, tokens_in(section_bytes));
+    return smaller;
+  }
 
   // Returns the channel's number of tiles. If it has no tokens, its tiles are empty.
-  JAX_EP_HOST_DEVICE int size(const ChannelTokens& tokens) const {
-    return tokens.size <= tokens_ ? passes_ : ceil_div(tokens.size, tokens_) * passes_;
+  JAX_EP_HOST_DEVICE int size(const ChannelTokens& own) const {
+    if (slices > 1) return 1;
+    return own.size <= tokens ? passes : ceil_div(own.size, tokens) * passes;
   }
 
-  JAX_EP_HOST_DEVICE Tile tile(const ChannelTokens& tokens, int index) const {
-    const int run = passes_ == 1 ? index : index / passes_, pass = index - run * passes_;
-    const bool is_last = pass == passes_ - 1;
-    return {run * tokens_, min(tokens_, tokens.size - run * tokens_), int64_t{pass} * columns_,
-            is_last ? last_columns_ : columns_, is_last ? last_bytes_ : bytes_};
+  JAX_EP_HOST_DEVICE Tile tile(const ChannelTokens& own, int index) const {
+    const int run = passes == slices ? index : divide(index, passes).quotient;
+    const int pass = own.slice + index - run * passes;
+    const int count = min(tokens, own.size - run * tokens);
+    const bool is_last = pass == passes - 1;
+    return {run * tokens,
+            count,
+            int64_t{pass} * columns,
+            is_last ? last_columns : columns,
+            is_last ? last_bytes : bytes,
+            header.bytes(count, top_k) - count};
   }
 
- private:
   // This limit keeps every index within a tile in 32 bits.
-  static constexpr int64_t kMaxBytes = 1 << 28;
-
-  int64_t section_bytes_;
-  int tokens_, passes_, columns_, last_columns_, bytes_, last_bytes_;
+  static constexpr int64_t kLargestSection = 1 << 28;
 };
 
 }  // namespace jax_ep

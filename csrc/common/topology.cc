@@ -50,6 +50,24 @@ class Nodes {
     return ranks;
   }
 
+  // Lists the rank at the other end of each of the links of `rank`.
+  std::vector<int> linked_ranks(int rank) const {
+    std::vector<int> ranks = source_ranks(rank);
+    for (int distance = 1; distance < size(); ++distance) {
+      const int other = forwarder(rank, (of(rank) + distance) % size());
+      if (forwarder(other, of(rank)) != rank) ranks.push_back(other);
+    }
+    return ranks;
+  }
+
+  int most_links() const {
+    size_t most = 1;
+    for (const std::vector<int>& ranks : members_) {
+      for (const int rank : ranks) most = std::max(most, linked_ranks(rank).size());
+    }
+    return most - 1;
+  }
+
  private:
   int ranks_ = 0;
   std::vector<int> node_of_;
@@ -66,27 +84,34 @@ void Topology::describe(const std::vector<int>& node_of, int rank) {
   nodes = all.size();
   node_size = all.members(home).size();
   local = all.local(rank);
+  sources = all.source_ranks(rank).size();
+  most_sources = ceil_div(all.ranks(), node_size);
+  most_links = all.most_links();
   excluded = node_of.size() - all.ranks();
 
-  std::fill_n(routes, node_of.size(), Route{nullptr, static_cast<int16_t>(rank), 0, -1});
+  std::fill_n(routes, node_of.size(), Route{nullptr, static_cast<int16_t>(rank), 0, -1, 0});
+  std::fill_n(source_table, most_sources * node_size, -1);
   for (int i = 0; i < node_size; ++i) {
-    const int via = neighbours[i] = all.members(home)[(local + i) % node_size];
+    const int via = all.members(home)[(local + i) % node_size];
     const std::vector<int> ranks = all.source_ranks(via);
     for (size_t source = 0; source < ranks.size(); ++source) {
+      source_table[source * node_size + i] = ranks[source];
       Route& route = routes[ranks[source]];
       route.via = via;
       route.source_index = source;
       route.distance = (all.of(ranks[source]) - home + nodes) % nodes;
+      route.local = all.local(via);
     }
   }
 
-  const std::vector<int> mine = all.source_ranks(rank);
-  sources = mine.size();
-  std::copy(mine.begin(), mine.end(), source_ranks);
-  for (int distance = 1; distance < nodes; ++distance) {
-    forwarders[distance] = all.forwarder(rank, (home + distance) % nodes);
-    const std::vector<int> ranks = all.source_ranks(forwarders[distance]);
-    index_at_forwarder[distance] = std::find(ranks.begin(), ranks.end(), rank) - ranks.begin();
+  const std::vector<int> linked = all.linked_ranks(rank);
+  links = linked.size();
+  for (int i = 1; i < links; ++i) {
+    const std::vector<int> theirs = all.linked_ranks(linked[i]);
+    link[i].rank = linked[i];
+    link[i].index_there = std::find(theirs.begin(), theirs.end(), rank) - theirs.begin();
+    link[i].is_forwarder = all.forwarder(rank, all.of(linked[i])) == linked[i];
+    if (link[i].is_forwarder) forwarder_links[routes[linked[i]].distance] = i;
   }
 }
 
@@ -95,13 +120,14 @@ Extent Extent::of(const std::vector<std::vector<int>>& groups) {
   for (const std::vector<int>& node_of : groups) {
     const Nodes all(node_of);
     extent.nodes = std::max(extent.nodes, all.size());
+    extent.links = std::max(extent.links, all.most_links());
     for (int node = 0; node < all.size(); ++node) {
-      const int size = all.members(node).size();
-      for (int left = ceil_div(size, 2); left <= size; ++left) {
-        const int sources = 1 + ceil_div(all.ranks() - size, left);
-        extent.sources = std::max(extent.sources, sources);
-        extent.inboxes = std::max(extent.inboxes, sources * left);
-      }
+      const int size = all.members(node).size(), remote = all.ranks() - size;
+      const int sources = ceil_div(remote, ceil_div(size, 2));
+      extent.node_size = std::max(extent.node_size, size);
+      extent.sources = std::max(extent.sources, 1 + sources);
+      extent.links_after_exclusion =
+          std::max(extent.links_after_exclusion, std::min(remote, sources + all.size() - 1));
     }
   }
   return extent;

@@ -1,9 +1,11 @@
 // A backend that runs the protocol for one rank, and records its messages in place of sending them.
-// The peers do not run: every wait ends at once, and their data reads as zeros. No row is moved.
+// The peers do not run: they seem to signal just what this rank does, and their data reads as
+// zeros. No row is moved.
 #include "csrc/runtime/backend.h"
 
 #include "csrc/counting/recorder.h"
 #include "csrc/host/one_thread.h"
+#include "csrc/host/work_items.h"
 #include "csrc/ops/combine.h"
 #include "csrc/ops/dispatch.h"
 #include "csrc/ops/large_plan.h"
@@ -14,20 +16,28 @@ using counting::Recorder;
 
 inline bool Transport::is_available() { return true; }
 
-inline bool Transport::put_with_signal(Control&, int, int, void*, const void* source, int64_t bytes,
-                                       uint64_t*, uint64_t) {
-  Recorder::current().put(static_cast<const std::byte*>(source), bytes);
-  return true;
+// Adds to the words that the receivers would signal this rank on.
+template <class PutOf>
+int Transport::put_all(Control& control, int, int count, PutOf put_of) {
+  Recorder::current().post();
+  for (int i = 0; i < count; ++i) {
+    const Put put = put_of(i);
+    Recorder::current().put(put.source, put.bytes);
+    constexpr int kWords = sizeof(Flags) / sizeof(uint64_t);
+    put.signal[(put.to - control.epoch.topology.rank) * kWords] += put.increase;
+  }
+  return -1;
 }
 
-inline bool Transport::test_signal(uint64_t* signal, uint64_t value) {
-  Recorder::current().wait(signal, value);
-  return true;
-}
+inline uint64_t Transport::peek_signal(uint64_t* signal) { return *signal; }
 
-// A call that has no fault acquires only its neighbours' step counts, and they are always ahead.
-inline uint64_t Atomics::load_acquire(uint64_t*) { return UINT64_MAX; }
-inline void Atomics::store_release(uint64_t* word, uint64_t value) { *word = value; }
+inline void Transport::acquire_signal(uint64_t*) { Recorder::current().wait(); }
+
+// A call that has no fault releases and acquires only the signals within its node.
+static thread_local uint64_t last_signal;
+inline uint64_t Atomics::load_acquire(uint64_t*) { return last_signal; }
+inline void Atomics::store_release(uint64_t*, uint64_t value) { last_signal = value; }
+inline int Atomics::increment(int* word) { return ++*word; }
 inline uint32_t Atomics::load_relaxed(uint32_t* word) { return *word; }
 inline uint32_t Atomics::compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
   return std::exchange(*word, *word == expected ? value : *word);
@@ -47,38 +57,34 @@ namespace {
 struct RowOps {
   static constexpr bool kMayPlan = true, kHasWeightGrads = false;
 
-  template <class Target>
-  static void stage(const DispatchCall&, const Step& step, Target target) {
-    note_rows(step, target);
-  }
-  static void pull(const DispatchCall&, const Step&) {}
-
-  static void push_sums(const CombineCall&, const Step&) {}
-  template <bool kIsOwner, class Target>
-  static void add_up(const CombineCall&, const Step& step, int, const Inboxes&, Target target) {
-    if (!kIsOwner) note_rows(step, target);
-  }
-
-  template <class Target>
-  static void note_rows(const Step& step, Target target) {
+  static void stage(const DispatchCall& call, const ScatterStep& step) {
     for (int i = 0; i < step.tile.tokens; ++i) {
-      if (const std::byte* row = target(i)) Recorder::current().write_row(row);
+      for (int target = 1; target < step.targets(); ++target) {
+        note_row(staged_row(call, step, i, target));
+      }
     }
   }
-};
+  static void make_rows(const DispatchCall&, const ScatterStep&) {}
 
-// The peers' fingerprints read as zero, so this rank's must be zero too.
-template <class Call>
-Call agreed(Call call) {
-  call.fingerprint = 0;
-  return call;
-}
+  static void push_sums(const CombineCall&, const ReduceStep&) {}
+  template <bool kIsOwner>
+  static void add_up(const CombineCall& call, const ReduceStep& step) {
+    if (kIsOwner) return;
+    host::for_each_token(step, step.tokens_added_here(), [&](TokenOfRank token) {
+      note_row(step.reserve_total(token, host::first_choice(call.routing, step, token) >= 0));
+    });
+  }
+
+  static void note_row(const std::byte* row) {
+    if (row) Recorder::current().write_row(row);
+  }
+};
 
 }  // namespace
 
 namespace backend {
 
-// operations.h names these two, but a round trip without recovery launches neither.
+// operations.h names these, but a round trip across nodes without recovery launches none of them.
 void entry_barrier(const Comm&, const MaxCall&, Stream) {
   throw std::logic_error("the counting backend has no entry barrier");
 }
@@ -86,25 +92,24 @@ void small_plan(const Comm&, const PlanCall&, Stream) {
   throw std::logic_error("the counting backend plans only with a dispatch");
 }
 
-void count_choices(const Comm& comm, const PlanCall& call, Stream) {
-  Recorder::current().launch(1, [&](int) { jax_ep::count_choices(comm, agreed(call), 0, 1); });
+void direct_combine(const Comm&, const CombineCall&, Stream) {
+  throw std::logic_error("a direct combine is for one node");
 }
 
-void finish_plan(const Comm& comm, const PlanCall& call, Stream) {
-  Recorder::current().launch(1, [&](int) { lay_out_rows(comm, agreed(call)); });
-  Recorder::current().launch(1, [&](int) { assign_rows(comm, agreed(call), 0, 1); });
+void large_plan(const Comm& comm, const PlanCall& call, Stream) {
+  Recorder::current().launch(1, [&](int) { count_choices(comm, call, 0, 1); });
+  Recorder::current().launch(1, [&](int) { lay_out_rows(comm, call); });
+  Recorder::current().launch(1, [&](int) { assign_rows(comm, call, 0, 1); });
 }
 
-void dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small, Part part,
-              Stream) {
-  Recorder::current().launch(small.channels ? small.channels : comm.layout.channels, [&](int i) {
-    run_dispatch<RowOps>(comm, i, agreed(call), agreed(small), part);
-  });
+void dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small, Stream) {
+  Recorder::current().launch(small.channels ? small.channels : comm.layout.channels,
+                             [&](int i) { run_dispatch<RowOps>(comm, i, call, small); });
 }
 
 void combine(const Comm& comm, const CombineCall& call, Stream) {
   Recorder::current().launch(comm.layout.channels,
-                             [&](int i) { run_combine<RowOps>(comm, i, agreed(call)); });
+                             [&](int i) { run_combine<RowOps>(comm, i, call); });
 }
 
 }  // namespace backend

@@ -1,5 +1,6 @@
 // The Python module _jax_ep_counting. It sets up one rank of a job that is not running, and records
-// the rank's `plan_and_dispatch` or its weighted `combine`, of bfloat16 tokens.
+// one call: the rank's `plan_and_dispatch` or its weighted `combine`, of bfloat16 tokens. A second
+// call would read what the first has left where the peers' data belongs.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -63,17 +64,22 @@ class Rank {
     control.host = pages_.take<HostControl>(1);
     Topology& topology = control.epoch.topology;
     topology.describe(nodes, rank);
+    control.epoch.section_bytes = comm_.layout.section_bytes(topology.most_links);
     std::byte* const own = pages_.take<std::byte>(comm_.layout.total_bytes);
     std::byte* const neighbours = pages_.take<std::byte>(comm_.layout.total_bytes);
     for (Route& route : topology.routes) route.buffer = route.via == rank ? own : neighbours;
   }
 
-  // With an `fp8_block` other than 0, it quantizes.
-  std::vector<Launch> plan_and_dispatch(int fp8_block) {
+  // With an `fp8_block` other than 0, it quantizes. A small plan may take the weights along.
+  std::vector<Launch> plan_and_dispatch(int fp8_block, bool with_weights) {
     const int groups = routing_.local_experts;
     PlanCall plan{0, routing_, experts_, /*align=*/1};
     plan.channels = small_plan_channels(comm_.layout, plan);
     plan.ids = ids_.data() + routing_.choice(rank_, 0);
+    if (with_weights && plan.channels) {
+      plan.weights = floats(routing_.tokens * routing_.top_k);
+      plan.routing.weight_of = floats(ids_.size());
+    }
     plan.position = ints(1);
     for (int32_t** result : {&plan.group_sizes, &plan.counts, &plan.rows_needed, &plan.num_dropped,
                              &plan.num_invalid, &plan.num_excluded}) {
@@ -87,11 +93,11 @@ class Rank {
     call.quantize = fp8_block != 0;
     call.element = call.quantize ? Element::kBfloat16 : Element::kByte;
     call.width = row_bytes() / size_of(call.element);
-    call.tiling = tiling_of(comm_.layout, call);
     return record([&] { jax_ep::plan_and_dispatch(comm_, plan, call, nullptr); });
   }
 
-  std::vector<Launch> combine() {
+  // `has_weights` says that the plan took them along, if it could.
+  std::vector<Launch> combine(bool has_weights) {
     // The neighbours push no sums here, so this rank holds all the rows of its node. What the node
     // sends for a token does not depend on which of its ranks has the rows.
     for (size_t i = 0; i < ids_.size(); ++i) {
@@ -104,15 +110,20 @@ class Rank {
     call.element = call.wire = Element::kBfloat16;
     call.width = hidden_;
     call.weighted = true;
-    call.weights = pages_.take<float>(routing_.tokens * routing_.top_k);
+    call.weights = floats(routing_.tokens * routing_.top_k);
+    call.weight_of = floats(ids_.size());
+    call.gathers_weights =
+        !has_weights || !is_small_plan(routing_.tokens, routing_.top_k, experts_);
     call.y = pages_.take<std::byte>(routing_.tokens * row_bytes());
-    call.tiling = tiling_of(comm_.layout, call);
     return record([&] { jax_ep::combine(comm_, call, nullptr); });
   }
+
+  int channels() const { return comm_.layout.channels; }
 
  private:
   int64_t row_bytes() const { return hidden_ * size_of(Element::kBfloat16); }
   int32_t* ints(int64_t count) { return pages_.take<int32_t>(count); }
+  float* floats(int64_t count) { return pages_.take<float>(count); }
 
   template <class Call>
   std::vector<Launch> record(Call call) {
@@ -142,6 +153,7 @@ NB_MODULE(_jax_ep_counting, module) {
   nb::class_<Rank>(module, "Rank")
       .def(nb::init<Ids, const std::vector<int>&, int, int, int, int64_t, int>(), "ids"_a,
            "nodes"_a, "rank"_a, "channels"_a, "experts"_a, "hidden"_a, "capacity"_a)
-      .def("plan_and_dispatch", &Rank::plan_and_dispatch, "fp8_block"_a)
-      .def("combine", &Rank::combine);
+      .def("plan_and_dispatch", &Rank::plan_and_dispatch, "fp8_block"_a, "with_weights"_a)
+      .def("combine", &Rank::combine, "has_weights"_a)
+      .def_prop_ro("channels", &Rank::channels);
 }

@@ -1,7 +1,6 @@
 // Records what one rank's blocks ask of the transport. backend.cc feeds it.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <set>
 #include <stdexcept>
@@ -11,9 +10,10 @@
 
 namespace jax_ep::counting {
 
-// A put has its bytes, and the number of rows among them. An event with no value is a wait for a
-// message.
-using Event = std::optional<std::pair<int64_t, int>>;
+// A message has its bytes, and the number of rows among them. An event is the messages that a block
+// posts side by side, or with no value a wait for all that their receivers send back.
+using Message = std::pair<int64_t, int>;
+using Event = std::optional<std::vector<Message>>;
 // The events of each block of one kernel, in their order.
 using Launch = std::vector<std::vector<Event>>;
 
@@ -38,20 +38,23 @@ class Recorder {
   // Notes that a row would have been written at that address.
   void write_row(const std::byte* row) { rows_.insert(row); }
 
-  void put(const std::byte* source, int64_t bytes) {
+  // Begins an event, to which `put` adds the messages.
+  void post() { launches_.back().back().emplace_back(std::vector<Message>()); }
+
+  void put(const void* source, int64_t bytes) {
     if (++puts_ > kMaxPuts) {
       throw std::length_error("a call has over " + std::to_string(kMaxPuts) + " messages a rank");
     }
-    const auto first = rows_.lower_bound(source), last = rows_.lower_bound(source + bytes);
-    add(std::pair<int64_t, int>(bytes, std::distance(first, last)));
+    const auto* begin = static_cast<const std::byte*>(source);
+    const auto first = rows_.lower_bound(begin), last = rows_.lower_bound(begin + bytes);
+    launches_.back().back().back()->emplace_back(bytes, std::distance(first, last));
     rows_.erase(first, last);
   }
 
-  // A second look at a signal that has already been seen is no wait.
-  void wait(const uint64_t* signal, uint64_t value) {
-    if (value <= seen_[signal]) return;
-    seen_[signal] = value;
-    add(std::nullopt);
+  // The block waits on all its links together, so that is one event.
+  void wait() {
+    std::vector<Event>& events = launches_.back().back();
+    if (events.empty() || events.back()) events.emplace_back();
   }
 
   std::vector<Launch> take() { return std::move(launches_); }
@@ -61,11 +64,8 @@ class Recorder {
   static constexpr int kMaxPuts = 1 << 20;
   static inline thread_local Recorder* current_ = nullptr;
 
-  void add(Event event) { launches_.back().back().push_back(event); }
-
   std::vector<Launch> launches_;
   std::set<const std::byte*> rows_;  // Those that have been written and not yet put.
-  std::map<const uint64_t*, uint64_t> seen_;
   int puts_ = 0;
 };
 

@@ -24,23 +24,30 @@ __device__ __forceinline__ int64_t row_offset(const DispatchCall& call, const St
 
 __device__ __forceinline__ const std::byte* token_of(const DispatchCall& call, const Step& step,
                                                      const WorkItem& item) {
-  return item.peer ? item.peer : own_token(call, step, item.i);
+  return item.peer ? item.peer : own_token(call, step, item.token.i);
 }
 
 template <class T>
 struct CastStager {
-  template <class Target>
-  __device__ __forceinline__ static void stage(const DispatchCall& call, const Step& step,
-                                               Target target) {
+  __device__ __forceinline__ static void stage(const DispatchCall& call, const ScatterStep& step) {
     // Two vectors a lane are enough: the cast of each is a lot of code, and more gain no speed.
     with_dispatch_segment<T, true, 2>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = Segment::count(step.tile.width);
-      for_each_own(step.tile, parts, target, [&](int i, std::byte* staged, int part) {
+      for_each_own(step.tile, parts, [&](int i, int part) {
         const Segment segment(part, step.tile.width);
         Fragment<Floats<T>, Segment> x;
         x.load({}, segment, own_token(call, step, i));
-        x.store(Scaled(call.fp8, staging(step)), segment, staged);
+        const Scaled format(call.fp8, staging(step));
+        Fragment<Scaled, Segment> cast;
+        segment.for_each([&](int d, int) {
+          float values[Segment::N];
+          x.bits[d].widen(values);
+          cast.bits[d] = format.cast(values);
+        });
+        for_each_staged_row(call, step, i, [&](std::byte* row) {
+          segment.for_each([&](int d, int at) { format.store(segment, row, at, cast.bits[d]); });
+        });
       });
     });
   }
@@ -48,10 +55,11 @@ struct CastStager {
 
 // Makes weighted rows from tokens that are staged as `Format`.
 template <class T, class Format>
-struct WeightPuller {
+struct WeightedRows {
   static constexpr bool kMayPlan = true, kHasWeightGrads = false;
 
-  __device__ __forceinline__ static void pull(const DispatchCall& call, const Step& step) {
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
+                                                   const ScatterStep& step) {
     with_dispatch_segment<T, Format::kIsFp8>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       for_each_token(
@@ -72,7 +80,7 @@ struct WeightPuller {
 // Takes each token's dot products with the experts' output, and makes weighted rows if there are
 // weights. Warps compute a product in parts, which are added in a fixed order so that runs agree.
 template <class T>
-struct WeightGradPuller {
+struct WeightGradRows {
   static constexpr bool kMayPlan = false, kHasWeightGrads = true;
   static constexpr int kParts = 4;
   using Row = Floats<T>;
@@ -119,7 +127,8 @@ struct WeightGradPuller {
     }
   }
 
-  __device__ __forceinline__ static void pull(const DispatchCall& call, const Step& step) {
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
+                                                   const ScatterStep& step) {
     struct Memory {
       WorkList list;
       float sums[kParts][WorkList::kEntries];
@@ -132,7 +141,8 @@ struct WeightGradPuller {
         add_dot_products<Segment>(call, step, item, part, sums[part] + item.entry);
       };
       const auto finish = [&](const WorkItem& item) {
-        float* weight_grads = step.weight_grads(item.source, item.i, call.routing.top_k);
+        float* weight_grads =
+            weight_grads_of(step, item.token.source, item.token.i, call.routing.top_k);
         for (int entry = item.entry + lane(); entry < item.entry + item.rows; entry += kWarp) {
           float* total = weight_grads + work_list().choice[entry];
           // This block stored the total of the earlier columns in an earlier step.

@@ -37,9 +37,13 @@ JAX_EP_DEVICE int Block::reduce_max(int value) {
 }
 
 template <class T>
-JAX_EP_DEVICE T& Block::shared() {
-  __shared__ T memory;
-  return memory;
+JAX_EP_DEVICE T& Block::channel_memory() {
+  return gpu::shared_part<T, gpu::kWorkspaceBytes, gpu::kChannelBytes>();
+}
+
+template <class T>
+JAX_EP_DEVICE T& Block::operation_memory() {
+  return gpu::shared_part<T, gpu::kWorkspaceBytes + gpu::kChannelBytes, gpu::kOperationBytes>();
 }
 
 JAX_EP_DEVICE void Block::fill(void* data, int64_t bytes, uint32_t word) {
@@ -85,6 +89,7 @@ JAX_EP_DEVICE void Atomics::add(uint64_t* word, uint64_t value) {
 JAX_EP_DEVICE void Atomics::store_max(uint64_t* word, uint64_t value) {
   atomicMax(reinterpret_cast<unsigned long long*>(word), value);
 }
+JAX_EP_DEVICE int Atomics::increment(int* word) { return atomicAdd(word, 1) + 1; }
 JAX_EP_DEVICE void Atomics::fence_device() { __threadfence(); }
 JAX_EP_DEVICE void Atomics::fence_system() { __threadfence_system(); }
 

@@ -108,9 +108,7 @@ struct Scaled {
             load_word(reinterpret_cast<const float*>(row + scale_at(segment, column)), cache)};
   }
 
-  template <class Segment>
-  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
-                                        const float (&values)[N]) const {
+  __device__ __forceinline__ Bits<N> cast(const float (&values)[N]) const {
     // This code has no branch, so that the compiler interleaves the work on a segment's vectors.
     uint32_t amax = 0;
     for (int n = 0; n < N; ++n) amax = max(amax, Fp8::magnitude(values[n]));
@@ -119,10 +117,22 @@ struct Scaled {
     }
     const float scale = fp8.scale(amax, Divisor{Fp8::kLargest, 1 / Fp8::kLargest});
     const Divisor by_scale = Divisor::of(scale);
-    const auto cast = [&](const float* v) {
+    const auto four = [&](const float* v) {
       return to_e4m3({by_scale(v[0]), by_scale(v[1]), by_scale(v[2]), by_scale(v[3])});
     };
-    const uint2 bits{cast(values), cast(values + 4)};
+    return {{four(values), four(values + 4)}, scale};
+  }
+
+  template <class Segment>
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
+                                        const float (&values)[N]) const {
+    store(segment, row, column, cast(values));
+  }
+
+  template <class Segment>
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
+                                        Bits<N> cast) const {
+    const auto [bits, scale] = cast;
     const bool is_inside = column < segment.width;
     if (is_inside) store_word(reinterpret_cast<uint2*>(row + column), bits, cache);
     if (is_inside & ((column & (fp8.block - 1)) == 0)) {

@@ -20,26 +20,10 @@ inline void check(cudaError_t status, const char* what) {
 // context on GPU 0 in every process; XLA sets the context that it needs itself.
 inline void use(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
 
-template <class... Arguments>
-void launch(void (*kernel)(Arguments...), int blocks, int threads, backend::Stream stream,
-            Arguments... arguments) {
-  void* pointers[] = {&arguments...};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
-                         pointers, 0, static_cast<cudaStream_t>(stream)),
-        "launching a kernel");
-}
-
-// CUDA loads a kernel at its first launch, and may wait for running kernels to do so. One of ours
-// may be waiting for that very launch. To avoid this deadlock, `describe` loads them all
-// beforehand.
-template <class Kernel>
-void preload(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-        "loading jax-ep's kernels");
-}
+// These load the kernels of one file each; see kernels.cuh.
 void preload_plan();
 void preload_dispatch();
 void preload_combine();
+void preload_direct_combine();
 
 }  // namespace jax_ep::gpu

@@ -22,6 +22,7 @@ DeviceInfo describe(int device) {
   gpu::preload_plan();
   gpu::preload_dispatch();
   gpu::preload_combine();
+  gpu::preload_direct_combine();
   return {std::string(properties.uuid.bytes, sizeof(properties.uuid.bytes)),
           properties.multiProcessorCount};
 }

@@ -16,18 +16,42 @@ __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarp; }
 __device__ __forceinline__ unsigned lanes_before() { return (1u << lane()) - 1; }
 
-constexpr int kWorkspaceBytes = 33 << 10;
+// Each lane of a warp gives a pointer, and the whole warp then takes those that are not null, in
+// the order of the lanes.
+template <class T>
+class LanePointers {
+ public:
+  __device__ __forceinline__ explicit LanePointers(T* own)
+      : own_(own), left_(__ballot_sync(kAllLanes, own != nullptr)) {}
 
-__device__ __forceinline__ void* workspace_bytes() {
-  __shared__ uint4 memory[kWorkspaceBytes / sizeof(uint4)];
-  return memory;
+  __device__ __forceinline__ int size() const { return __popc(left_); }
+  __device__ __forceinline__ T* pop() {
+    const int from = __ffs(left_) - 1;
+    left_ &= left_ - 1;
+    return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_), from));
+  }
+
+ private:
+  T* const own_;
+  unsigned left_;
+};
+
+// A block's dynamic shared memory has three parts: the workspace, and the two objects of `Block`.
+// Together they stay below 99 KB, which is all that a block can have on sm_86 and sm_89.
+constexpr int kWorkspaceBytes = 33 << 10, kChannelBytes = 33 << 10, kOperationBytes = 32 << 10;
+constexpr int kSharedBytes = kWorkspaceBytes + kChannelBytes + kOperationBytes;
+
+template <class T, int kOffset, int kBytes>
+__device__ __forceinline__ T& shared_part() {
+  static_assert(sizeof(T) <= kBytes);
+  extern __shared__ __align__(128) uint4 memory[];
+  return *reinterpret_cast<T*>(memory + kOffset / sizeof(uint4));
 }
 
-// All phases of a kernel reuse this shared memory, so each must end with a barrier.
+// All phases of a kernel reuse the workspace, so each must end with a barrier.
 template <class T>
 __device__ __forceinline__ T& workspace() {
-  static_assert(sizeof(T) <= kWorkspaceBytes);
-  return *static_cast<T*>(workspace_bytes());
+  return shared_part<T, 0, kWorkspaceBytes>();
 }
 
 }  // namespace jax_ep::gpu

@@ -24,6 +24,7 @@ inline uint32_t Atomics::compare_and_swap(uint32_t* word, uint32_t expected, uin
 }
 inline void Atomics::add(uint64_t* word, uint64_t value) { *word += value; }
 inline void Atomics::store_max(uint64_t* word, uint64_t value) { *word = max(*word, value); }
+inline int Atomics::increment(int* word) { return ++*word; }
 inline void Atomics::fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void Atomics::fence_system() { fence_device(); }
 

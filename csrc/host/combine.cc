@@ -1,9 +1,9 @@
-#include "csrc/ops/combine.h"
-
 #include <algorithm>
 
+#include "csrc/host/block.h"
 #include "csrc/host/formats.h"
 #include "csrc/host/work_items.h"
+#include "csrc/ops/direct_combine.h"
 #include "csrc/runtime/backend.h"
 
 namespace jax_ep::host {
@@ -15,10 +15,10 @@ void add_to(Values& sum, const Format& format, const std::byte* row, float weigh
 
 Format wire_of(const CombineCall& call) { return {call.wire, call.fp8}; }
 
-// Of this rank's rows of a token.
-Values sum_rows(const CombineCall& call, const Step& step, WorkItem item) {
+// Returns the sum of this rank's rows of a token.
+Values sum_rows(const CombineCall& call, const Step& step, TokenOfRank token) {
   Values sum(step.tile.width);
-  for_each_row(call, step, item, [&](int, int64_t row, float weight) {
+  for_each_row(call, step, token, [&](int, int64_t row, float weight) {
     const int64_t at = (row * call.width + step.tile.column) * size_of(call.element);
     add_to(sum, {call.element}, call.rows + at, weight);
   });
@@ -26,28 +26,57 @@ Values sum_rows(const CombineCall& call, const Step& step, WorkItem item) {
 }
 
 struct RowOps {
-  static void push_sums(const CombineCall& call, const Step& step) {
-    for (int owner = 0; owner < step.channel.layout().ranks; ++owner) {
-      for (int i = 0; i < step.tile.tokens; ++i) {
-        std::byte* inbox = reserve_inbox(step, owner, i, has_rows(call.routing, step, {owner, i}));
-        if (inbox) wire_of(call).write(inbox, sum_rows(call, step, {owner, i}));
-      }
-    }
+  static void push_sums(const CombineCall& call, const ReduceStep& step) {
+    for_each_token(step, step.tokens_added_elsewhere(), [&](TokenOfRank token) {
+      std::byte* inbox = step.reserve_inbox(token, first_choice(call.routing, step, token));
+      if (inbox) wire_of(call).write(inbox, sum_rows(call, step, token));
+    });
   }
 
-  template <bool kIsOwner, class Target>
-  static void add_up(const CombineCall& call, const Step& step, int owner, const Inboxes& inboxes,
-                     Target target) {
+  template <bool kIsOwner>
+  static void add_up(const CombineCall& call, const ReduceStep& step) {
     const Format rows{call.element};
-    for (int i = 0; i < step.tile.tokens; ++i) {
-      if (!target(i)) continue;
-      Values sum = sum_rows(call, step, {owner, i});
-      for (int j = 0; j < inboxes.count; ++j) {
-        const std::byte* row = j == inboxes.own ? nullptr : inboxes[j].find(i, step.tile);
-        if (row) add_to(sum, wire_of(call), row);
+    for_each_token(step, step.tokens_added_here(), [&](TokenOfRank token) {
+      const int64_t offset = token_offset(call, step, token.i);
+      std::byte* total =
+          kIsOwner ? call.y + offset
+                   : step.reserve_total(token, first_choice(call.routing, step, token) >= 0);
+      if (!total) return;
+      Values sum = sum_rows(call, step, token);
+      for (int sender = 0; sender < step.senders(); ++sender) {
+        if (const std::byte* sent = step.sent_sum(token, sender)) add_to(sum, wire_of(call), sent);
       }
-      if (kIsOwner && call.addend) add_to(sum, rows, call.addend + token_offset(call, step, i));
-      (kIsOwner ? rows : wire_of(call)).write(target(i), sum);
+      if (kIsOwner && call.addend) add_to(sum, rows, call.addend + offset);
+      (kIsOwner ? rows : wire_of(call)).write(total, sum);
+    });
+  }
+};
+
+struct DirectRowOps {
+  static void push_rows(const CombineCall& call, const Step& step, const DirectLists& lists) {
+    std::for_each_n(lists.copy, lists.copies, [&](const RowCopy& row) {
+      std::copy_n(row.from, step.tile.width * size_of(call.element), row.to);
+    });
+  }
+
+  static void add_terms(const CombineCall& call, const Step& step, const DirectLists& lists) {
+    const Format rows{call.element};
+    const int top_k = call.routing.top_k;
+    std::vector<std::byte> wire(sizeof(float) * step.tile.width);
+    for (int i = 0; i < step.tile.tokens; ++i) {
+      Values total(step.tile.width), of_rank = total;
+      std::for_each_n(lists.terms + i * top_k, top_k, [&](const Term& term) {
+        if (term.row && (!term.arrived || *term.arrived)) {
+          add_to(of_rank, rows, term.row, term.weight);
+        }
+        if (!term.is_last_of_its_rank) return;
+        const Format format{term.arrived ? call.wire : Element::kFloat32};
+        format.write(wire.data(), of_rank);
+        add_to(total, format, wire.data());
+        std::fill(of_rank.begin(), of_rank.end(), 0);
+      });
+      if (call.addend) add_to(total, rows, call.addend + token_offset(call, step, i));
+      rows.write(call.y + token_offset(call, step, i), total);
     }
   }
 };
@@ -58,5 +87,11 @@ struct RowOps {
 void jax_ep::backend::combine(const Comm& comm, const CombineCall& call, Stream) {
   for (int channel = 0; channel < comm.layout.channels; ++channel) {
     run_combine<host::RowOps>(comm, channel, call);
+  }
+}
+
+void jax_ep::backend::direct_combine(const Comm& comm, const CombineCall& call, Stream) {
+  for (int channel = 0; channel < comm.layout.channels; ++channel) {
+    run_direct_combine<host::DirectRowOps>(comm, channel, call);
   }
 }

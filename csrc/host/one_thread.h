@@ -19,9 +19,14 @@ inline int Block::exclusive_sum(int value, int& total) {
 inline int Block::reduce_max(int value) { return value; }
 
 template <class T>
-T& Block::shared() {
+T& Block::channel_memory() {
   static thread_local T memory;
   return memory;
+}
+
+template <class T>
+T& Block::operation_memory() {
+  return channel_memory<T>();
 }
 
 inline void Block::fill(void* data, int64_t bytes, uint32_t word) {

@@ -25,11 +25,8 @@ void small_plan(const Comm& comm, const PlanCall& call, Stream) {
   }
 }
 
-void count_choices(const Comm& comm, const PlanCall& call, Stream) {
-  jax_ep::count_choices(comm, call, 0, 1);
-}
-
-void finish_plan(const Comm& comm, const PlanCall& call, Stream) {
+void large_plan(const Comm& comm, const PlanCall& call, Stream) {
+  count_choices(comm, call, 0, 1);
   lay_out_rows(comm, call);
   assign_rows(comm, call, 0, 1);
 }

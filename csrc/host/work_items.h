@@ -1,34 +1,37 @@
 // Finds the rows that a token has on this rank.
 #pragma once
 
-#include <algorithm>
-
-#include "csrc/host/block.h"
 #include "csrc/protocol/step.h"
 
 namespace jax_ep::host {
 
-// The tile's token `i` of rank `source`.
-struct WorkItem {
-  int source, i;
-};
-
-inline const int32_t* rows_of(const Routing& routing, const Step& step, WorkItem item) {
-  return routing.row_of + routing.choice(item.source, step.token(item.i));
+// Calls `use(token)` for each token of the range.
+template <class Use>
+void for_each_token(const Step& step, TokenRange range, Use use) {
+  for (int index = 0; index < range.size(); ++index) {
+    if (const TokenOfRank token = range.at(index, step.tile); token.source >= 0) use(token);
+  }
 }
 
-inline bool has_rows(const Routing& routing, const Step& step, WorkItem item) {
-  const int32_t* rows = rows_of(routing, step, item);
-  return std::any_of(rows, rows + routing.top_k, [&](int32_t row) { return routing.is_row(row); });
+inline const int32_t* rows_of(const Routing& routing, const Step& step, TokenOfRank token) {
+  return routing.row_of + routing.choice(token.source, step.token(token.i));
+}
+
+// Returns the token's first choice that has a row on this rank, or -1.
+inline int first_choice(const Routing& routing, const Step& step, TokenOfRank token) {
+  for (int k = 0; k < routing.top_k; ++k) {
+    if (routing.is_row(rows_of(routing, step, token)[k])) return k;
+  }
+  return -1;
 }
 
 // Calls `use(choice, row, weight)`.
-template <class Call, class Use>
-void for_each_row(const Call& call, const Step& step, WorkItem item, Use use) {
-  const int32_t* rows = rows_of(call.routing, step, item);
+template <class Call, class SomeStep, class Use>
+void for_each_row(const Call& call, const SomeStep& step, TokenOfRank token, Use use) {
+  const int32_t* rows = rows_of(call.routing, step, token);
   for (int k = 0; k < call.routing.top_k; ++k) {
     if (!call.routing.is_row(rows[k])) continue;
-    use(k, int64_t{rows[k]}, call.weighted ? step.weights(call, item.source, item.i)[k] : 1.0f);
+    use(k, int64_t{rows[k]}, call.weighted ? weights_of(call, step, token.source, token.i)[k] : 1);
   }
 }
 

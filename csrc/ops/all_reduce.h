@@ -3,33 +3,33 @@
 #pragma once
 
 #include "csrc/protocol/call_guard.h"
-#include "csrc/protocol/loops.h"
-#include "csrc/protocol/messages.h"
+#include "csrc/protocol/scatter.h"
 
 namespace jax_ep {
 
-// Gives thread 0 the group's maximum in `result`. The whole block calls it, after `begin_call`. It
-// also ends the call, unless it returns false for a fault.
-JAX_EP_DEVICE bool exchange_max(const Channel& channel, int32_t value, int32_t& result) {
-  // The value travels in the handshake. Each rank then pulls it from the rank itself, or from that
-  // rank's forwarder in this node.
-  if (Block::thread() == 0) channel.handshake(channel.own(), channel.rank())->value = value;
-  put_handshake(channel);
-  if (!forward_to_node(channel, 0, 0) || !wait_for_node(channel, 0)) return false;
-  int32_t largest = kNoResult;
-  block_for(channel.layout().ranks, [&](int rank) {
-    const Route route = channel.route(rank);
-    if (!route.is_excluded()) largest = max(largest, channel.handshake(route.buffer, rank)->value);
+// Gives thread 0 the group's maximum in `result`. Returns false on a fault.
+JAX_EP_DEVICE bool exchange_max(Channel& channel, int32_t value, int32_t& result) {
+  // The value is the header of a tile with no tokens.
+  Tiling tiling{{1, 0}};
+  tiling.tokens = tiling.passes = 1;
+  const ChannelTokens none(channel.layout(), 0, 0);
+  const auto stage = [&](const ScatterStep& step) {
+    step.write_header(0, 1, [&](int) { return value; });
+  };
+  return scatter_tiles(channel, none, tiling, stage, [&](const ScatterStep& step) {
+    int32_t largest = max(value, kNoResult);
+    block_for(channel.layout().ranks, [&](int rank) {
+      if (rank == channel.rank() || channel.route(rank).is_excluded()) return;
+      largest = max<int32_t>(largest, *step.source(rank).words());
+    });
+    result = Block::reduce_max(largest);
   });
-  result = Block::reduce_max(largest);
-  end_call(channel, 1);
-  return true;
 }
 
 JAX_EP_DEVICE void run_max(const Comm& comm, const MaxCall& call) {
-  const Channel channel(comm, 0, call.fingerprint);
+  Channel channel(comm, 0, call.fingerprint);
   int32_t result = kNoResult;
-  if (begin_call(channel, false)) exchange_max(channel, *call.value, result);
+  run_call(channel, nullptr, [&] { return exchange_max(channel, *call.value, result); });
   if (Block::thread() == 0) *call.result = result;
 }
 

@@ -1,20 +1,14 @@
-// Dispatch on one channel. Read it from `run_dispatch`, at the end.
+// Dispatch on one channel. It is a scatter of the tokens, in which each rank gets only those that
+// it has rows for, and each of them once. Read it from `run_dispatch`, at the end.
 //
-// A rank stages its tokens, which means that it copies them into its own slot. To its forwarder in
-// each other node, it puts the tokens that are routed to that node. Each rank then pulls what it
-// needs, once, from a slot in its own node. A slot has a section for each source, and then an
-// outbox for each other node.
-//
-// The backend's RowOps moves the rows. Its `stage(call, step, target)` writes each of the tile's
-// own tokens `i` to `target(i)`, unless that is null. Its `pull(call, step)` makes the rows. Its
+// The backend's RowOps moves the rows. Its `stage(call, step)` writes each of the tile's own tokens
+// to every `staged_row` that is not null. Its `make_rows(call, step)` makes this rank's rows. Its
 // `kMayPlan` and `kHasWeightGrads` let the compiler drop the phases that a kernel will never run.
 #pragma once
 
 #include "csrc/ops/leaves.h"
 #include "csrc/ops/small_plan.h"
-#include "csrc/protocol/call_guard.h"
-#include "csrc/protocol/pipeline.h"
-#include "csrc/protocol/step.h"
+#include "csrc/ops/weight_grads.h"
 
 namespace jax_ep {
 
@@ -23,46 +17,68 @@ JAX_EP_DEVICE const std::byte* own_token(const DispatchCall& call, const Step& s
   return call.leaf[0].x + (step.token(i) * call.width + step.tile.column) * size_of(call.element);
 }
 
-// Whether the tokens of `source` are read from a slot. A rank reads its own straight from the input
-// arrays, unless it has to cast them to FP8.
+// Returns the K weights of the tile's token `i` of rank `source`. They are the header's last array.
+JAX_EP_DEVICE const float* weights_of(const DispatchCall& call, const ScatterStep& step, int source,
+                                      int i) {
+  const int top_k = call.routing.top_k;
+  if (source == step.channel.rank()) return call.weights + step.token(i) * top_k;
+  const auto* words = reinterpret_cast<const float*>(step.source(source).words());
+  return words + step.array_at(step.header.arrays - 1, top_k) + i * top_k;
+}
+
+// Whether this rank's token `i` has a choice on a rank for which `is_there(rank)`.
+template <class IsThere>
+JAX_EP_DEVICE bool is_routed(const Routing& routing, const Step& step, int i, IsThere is_there) {
+  const int32_t* ranks = routing.rank_of + step.token(i) * routing.top_k;
+  bool any = false;
+  JAX_EP_NO_UNROLL
+  for (int k = 0; k < routing.top_k; ++k) {
+    any |= ranks[k] >= 0 && ranks[k] < step.channel.layout().ranks && is_there(ranks[k]);
+  }
+  return any;
+}
+
+// Gives each token a place in the outbox of each node that it goes to.
+JAX_EP_DEVICE void place_in_outboxes(const Routing& routing, const Step& step) {
+  const Topology& topology = step.channel.topology();
+  step.clear_outboxes();
+  Block::sync();
+  block_for((topology.nodes - 1) * step.tile.tokens, [&](int index) {
+    const auto [other_node, i] = divide(index, step.tile.tokens);
+    const int distance = 1 + other_node;
+    const auto is_there = [&](int rank) { return topology.routes[rank].distance == distance; };
+    step.reserve(topology.forwarder_links[distance], i, is_routed(routing, step, i, is_there));
+  });
+  Block::sync();
+}
+
+// Returns where this rank's token `i` goes in one of the step's targets, or null if it does not.
+JAX_EP_DEVICE std::byte* staged_row(const DispatchCall& call, const ScatterStep& step, int i,
+                                    int target) {
+  // A rank reads its own tokens straight from the input arrays, unless it has to cast them to FP8.
+  if (!step.is_read(target) && (target > 0 || !call.fp8.block)) return nullptr;
+  const Section section = step.target(target);
+  if (target > 0 && step.channel.spans_nodes()) return section.find(i, step.tile);
+  const int neighbour = step.channel.topology().neighbour(target);
+  const bool is_wanted =
+      target == 0 || is_routed(call.routing, step, i, [&](int rank) { return rank == neighbour; });
+  return is_wanted ? section.row(i + 1, step.tile) : nullptr;
+}
+
+// Whether the tokens of `source` are read from a section.
 JAX_EP_DEVICE bool is_staged(const DispatchCall& call, const Step& step, int source) {
   return source != step.channel.rank() || call.fp8.block;
 }
 
-// Returns where token `i` of rank `source` is staged. That is null if it was not sent, because the
-// plan is corrupted or dates from before that rank's exclusion. This counts the token's bytes, so
-// one thread calls it once, and only for a token that has rows here.
-JAX_EP_DEVICE std::byte* staged_token(const Step& step, int source, int i) {
+// Returns where token `i` of rank `source` is staged. That is null if it did not come to this node,
+// because the plan is corrupted. This counts the token's bytes, so one thread calls it once, and
+// only for a token that has rows here.
+JAX_EP_DEVICE std::byte* staged_token(const ScatterStep& step, int source, int i) {
   const Route route = step.channel.route(source);
-  if (route.is_excluded()) return nullptr;
-  const Section section = step.section(route.buffer, route.source_index);
+  const Section section = step.source(source);
   count_peer_bytes(step.channel, route.via, step.tile.bytes);
-  return route.source_index == 0 ? section.row(i + 1, step.tile) : section.find(i, step.tile);
-}
-
-template <class RowOps>
-JAX_EP_DEVICE void send_tokens(const DispatchCall& call, const Step& step) {
-  const Channel& channel = step.channel;
-  const Routing& routing = call.routing;
-  for_each_forwarder(channel, [&](int distance, int forwarder, int source) {
-    const auto wanted = [&](int i) {
-      bool any = false;
-      JAX_EP_NO_UNROLL
-      for (int k = 0; k < routing.top_k; ++k) {
-        const int rank = routing.rank_of[step.token(i) * routing.top_k + k];
-        const bool is_rank = rank >= 0 && rank < channel.layout().ranks;
-        any |= is_rank && channel.topology().routes[rank].distance == distance;
-      }
-      return any;
-    };
-    const Section outbox = step.own_section(channel.layout().extent.sources + distance - 1);
-    step.put_tile(forwarder, step.own_section(source), outbox, wanted, [&] {
-      RowOps::stage(call, step, [&](int i) { return outbox.find(i, step.tile); });
-    });
-  });
-  if (channel.topology().node_size == 1 && !call.fp8.block) return;
-  const Section own = step.own_section(0);
-  RowOps::stage(call, step, [&](int i) { return own.row(i + 1, step.tile); });
+  const bool is_message = step.channel.spans_nodes() && route.source_index > 0;
+  return is_message ? section.find(i, step.tile) : section.row(i + 1, step.tile);
 }
 
 // Prefetches the channel's first tokens, so that they load while the block counts a small plan.
@@ -75,104 +91,50 @@ JAX_EP_DEVICE void prefetch_tokens(const DispatchCall& call, const ChannelTokens
   }
 }
 
-// Sends the handshake and the router weights, which travel with step 0.
-JAX_EP_DEVICE void open_dispatch(const Channel& channel, const ChannelTokens& tokens,
-                                 const DispatchCall& call, bool has_weights) {
-  const int top_k = call.routing.top_k;
-  put_handshake(channel);
-  if (has_weights) scatter_weights(channel, tokens, top_k, call.weights);
-  // The weight gradients start as zeros, because no rank of this node will write one for a choice
-  // that went to another node.
-  for (int source = 0; call.wants_weight_grads && source < channel.topology().sources; ++source) {
-    float* weight_grads = channel.weight_grads(channel.own(), source);
-    for_each_choice(tokens, top_k, [&](int i, int) { weight_grads[i] = 0; });
-  }
-}
-
-// This reduce step returns the weight gradients to the tokens' owners. For each choice, at most one
-// node has a value other than zero.
-JAX_EP_DEVICE bool reduce_weight_grads(const Channel& channel, const ChannelTokens& tokens,
-                                       const DispatchCall& call, int step) {
-  const int top_k = call.routing.top_k;
-  signal_node(channel, step);
-  if (!wait_for_node(channel, step)) return false;
-  for_each_remote_source(channel, [&](int source, int owner, int distance) {
-    put_message(channel, kWeightGradients, step, owner, channel.weight_grads_from(distance),
-                channel.weight_grads(channel.own(), source), sizeof(float) * tokens.size * top_k);
-  });
-  if (!wait_for_forwarders(channel, step, kWeightGradients)) return false;
-  const float* own = channel.weight_grads(channel.own(), 0);
-  for_each_choice(tokens, top_k, [&](int i, int choice) {
-    float dot = own[i];
-    for_each_forwarder(
-        channel, [&](int distance, int, int) { dot += channel.weight_grads_from(distance)[i]; });
-    call.weight_grads[choice] = dot;
-  });
-  return true;
-}
-
-// Returns how many steps it has run, or -1 on a fault.
+// Returns false on a fault. If the call `plans`, that small plan travels with the tokens.
 template <class RowOps>
-JAX_EP_DEVICE int run_dispatch_steps(const Channel& channel, const ChannelTokens& tokens,
-                                     const DispatchCall& call, const SmallPlan& plan, bool plans,
-                                     Part part) {
-  if (!plans && tokens.size == 0) return 0;
-  if (plans && !plan.open()) return -1;
-  const bool has_weights = call.weighted && tokens.size > 0;
-  if (part != Part::kRest) open_dispatch(channel, tokens, call, has_weights);
-
-  // `ahead` is what the launch for `Part::kFirstTile` does. That launch must not wait for a peer.
-  // Across nodes, forwarding has to wait for messages, so there it is left to the later launches.
-  const PhasesDone ahead{1, !channel.spans_nodes()};
-  PhasesDone done;
-  if (part == Part::kRest) done = {ahead.sent, ahead.forwarded || channel.index() == 0};
-  const auto step = [&](int n) { return make_step(channel, tokens, call.tiling, n, n); };
-  const MessageKinds opening = kind_bit(kWeights, has_weights) | kind_bit(kPlan, plans);
-  const auto send = [&](int n) { send_tokens<RowOps>(call, step(n)); };
-  const auto forward = [&](int n) {
-    return forward_to_node(channel, n, kind_bit(kTile) | (n == 0 ? opening : 0));
+JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens,
+                                   const DispatchCall& call, SmallPlan& plan, bool plans) {
+  const int top_k = call.routing.top_k;
+  const bool has_weight_grads = RowOps::kHasWeightGrads && call.wants_weight_grads;
+  if (plans && !plan.count()) return false;
+  if (has_weight_grads) clear_weight_grads(channel, tokens, top_k);
+  const auto stage = [&](const ScatterStep& step) {
+    if (channel.layout().ranks == 1 && !call.fp8.block) return;
+    if (channel.spans_nodes()) place_in_outboxes(call.routing, step);
+    if (plans) plan.stage(step);
+    if (call.weighted) step.write_array(step.header.arrays - 1, top_k, call.weights);
+    RowOps::stage(call, step);
   };
-  const auto receive = [&](int n) {
-    if (!wait_for_node(channel, n)) return false;
-    if (plans && n == 0) plan.assign();
-    RowOps::pull(call, step(n));
-    return true;
+  const auto receive = [&](const ScatterStep& step) {
+    if (plans) plan.assign(step);
+    RowOps::make_rows(call, step);
   };
-
-  if (part == Part::kFirstTile) {
-    send(0);
-    if (ahead.forwarded) signal_node(channel, 0);
-    return 0;
-  }
-  const int steps = call.tiling.size(tokens);
-  if (!pipeline(channel, steps, done, send, forward, receive)) return -1;
-  if constexpr (RowOps::kHasWeightGrads) {
-    if (call.wants_weight_grads)
-      return reduce_weight_grads(channel, tokens, call, steps) ? steps + 1 : -1;
-  }
-  return steps;
+  if (!scatter_tiles(channel, tokens, call.tiling, stage, receive)) return false;
+  return !has_weight_grads || collect_weight_grads(channel, tokens, call);
 }
 
 // Unless `small.channels` is 0, the same launch also makes the small plan `small`.
 template <class RowOps>
 JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall& call,
-                                const PlanCall& small, Part part) {
-  const ChannelTokens tokens(comm.layout, index, call.routing.tokens);
-  const Channel channel(comm, index, call.fingerprint);
-  const SmallPlan plan(channel, tokens, small);
-  const bool plans = RowOps::kMayPlan && plan.is_wanted();
-  const bool has_excluded = channel.topology().excluded > 0;
+                                const PlanCall& small) {
+  const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
+  const bool plans = RowOps::kMayPlan && small.channels > 0;
   if (plans) prefetch_tokens(call, tokens);
-  const bool is_planned = !plans && part == Part::kWhole;
-  const int steps = begin_call(channel, part != Part::kWhole, is_planned ? &call.routing : nullptr)
-                        ? run_dispatch_steps<RowOps>(channel, tokens, call, plan, plans, part)
-                        : -1;
-  if (plans) plan.close(steps >= 0);
-  if (steps >= 0) end_call(channel, steps);
-  if (part == Part::kFirstTile) return;
-  if (part == Part::kRest && index == 0 && Block::thread() == 0) comm.control->planning = 0;
-  if (steps < 0) return fill_with_nan(call);
-  if (__builtin_expect(has_excluded && is_planned, false)) zero_excluded(channel, tokens, call);
+  Channel channel(comm, index, call.fingerprint);
+  SmallPlan plan(channel, tokens, small);
+  bool ok = begin_call(channel, false, plans ? nullptr : &call.routing);
+  if (ok && !plans && tokens.size == 0) {
+    end_launch(channel);  // This block only helps to zero the gaps.
+  } else if (ok) {
+    ok = end_call(channel, dispatch_tokens<RowOps>(channel, tokens, call, plan, plans));
+  }
+  if (plans) plan.close(ok);
+  if (!ok) return fill_with_nan(call);
+  if (__builtin_expect(channel.topology().excluded > 0 && !plans, false)) {
+    zero_excluded(channel, tokens, call);
+  }
+  if (plans && small.align == 1 && !call.zero_tail) return;  // There is nothing to zero.
   const Gap* gaps = plans ? plan.gaps() : call.routing.gaps;
   zero_gaps(call, gaps, index, plans ? small.channels : comm.layout.channels);
 }

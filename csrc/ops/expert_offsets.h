@@ -3,8 +3,7 @@
 
 #include "csrc/common/calls.h"
 #include "csrc/protocol/call_guard.h"
-#include "csrc/protocol/loops.h"
-#include "csrc/protocol/messages.h"
+#include "csrc/protocol/scatter.h"
 
 namespace jax_ep {
 
@@ -21,41 +20,16 @@ JAX_EP_DEVICE int bin_of(int32_t id, int experts) {
 // Returns a choice's key, and writes its `rank_of`. `index` is its index within its bin and piece.
 JAX_EP_DEVICE uint32_t make_key(const PlanCall& call, int choice, int bin, int index) {
   const bool is_routed = bin >= 0 && bin < call.experts;
-  call.routing.rank_of[choice] = is_routed ? bin / call.routing.local_experts : -1;
+  call.routing.rank_of[choice] = is_routed ? divide(bin, call.routing.local_experts).quotient : -1;
   return is_routed ? bin << kIndexBits | index : kNoKey;
 }
 
-// One rank's keys and counts. The ranks of its node pull them, and it puts them to its forwarder in
-// each other node.
-struct PlanArea {
-  uint32_t* keys;
-  uint16_t* counts;  // [E + 1, pieces]: each expert's choices in a piece, then the invalid ids.
-
-  JAX_EP_DEVICE PlanArea(std::byte* base, int choices)
-      : keys(reinterpret_cast<uint32_t*>(base)),
-        counts(reinterpret_cast<uint16_t*>(keys + choices)) {}
-};
-
-// Puts this rank's keys and counts to its forwarders. `area(source)` must return the PlanArea for
-// that source index in this rank's buffer.
-template <class Area>
-JAX_EP_DEVICE void put_plan(const Channel& channel, int counts, Area area) {
-  for_each_forwarder(channel, [&](int, int forwarder, int source) {
-    const PlanArea own = area(0);
-    const int64_t bytes =
-        reinterpret_cast<std::byte*>(own.counts + counts) - reinterpret_cast<std::byte*>(own.keys);
-    put_message(channel, kPlan, 0, forwarder, area(source).keys, own.keys, bytes);
-  });
-}
-
 // Fails the call, because `shard_map` has this device at another mesh position than `init` had. The
-// peers may see nothing wrong, so it signals them, and they need not wait for the deadline.
+// peers may see nothing wrong, so this counts as a mismatch, of which `fail_call` tells them.
 JAX_EP_DEVICE void refuse_mesh(const Channel& channel, const PlanCall& call) {
-  const Channel refusal(channel.comm(), channel.index(), kWrongMeshFingerprint);
-  put_handshake(refusal);
-  signal_node(refusal, 0);
-  Block::sync();
-  if (Block::thread() == 0) record_fault(channel, FaultKind::kWrongMesh, -1, *call.position);
+  if (Block::thread() != 0) return;
+  keep_mismatch(channel, Mismatch::of(channel.rank(), kWrongMeshFingerprint));
+  record_fault(channel, FaultKind::kWrongMesh, -1, *call.position);
 }
 
 // Marks the plan as failed. Thread 0 calls it, after any `ExpertOffsets::publish` by its block,
@@ -100,8 +74,9 @@ class ExpertOffsets {
     const int total = block_scan<kRun>(
         size_ * per_expert_,
         [&](int i) {
-          const int expert = rank * size_ + i / per_expert_, rest = i % per_expert_;
-          return expert < call_.experts ? count(rest / pieces_, expert, rest % pieces_) : 0;
+          const auto [l, rest] = divide(i, per_expert_);
+          const auto [source, piece] = pieces_ == 1 ? Division{rest, 0} : divide(rest, pieces_);
+          return rank * size_ + l < call_.experts ? count(source, rank * size_ + l, piece) : 0;
         },
         [&](int i, int before) { totals_[i] = before; });
     if (Block::thread() == 0) totals_[size_ * per_expert_] = total;

@@ -9,6 +9,17 @@
 
 namespace jax_ep {
 
+// One rank's keys and counts. The ranks of its node pull them, and it sends them to its forwarder
+// in each other node.
+struct PlanArea {
+  uint32_t* keys;
+  uint16_t* counts;  // [E + 1, pieces]: each expert's choices in a piece, then the invalid ids.
+
+  JAX_EP_DEVICE PlanArea(std::byte* base, int choices)
+      : keys(reinterpret_cast<uint32_t*>(base)),
+        counts(reinterpret_cast<uint16_t*>(keys + choices)) {}
+};
+
 JAX_EP_DEVICE PlanArea plan_area(const Comm& comm, const PlanCall& call, std::byte* buffer,
                                  int parity, int source) {
   return {comm.layout.plan(buffer, parity, source), call.routing.tokens * call.routing.top_k};
@@ -17,13 +28,16 @@ JAX_EP_DEVICE PlanArea plan_area(const Comm& comm, const PlanCall& call, std::by
 // Checks that the call may begin. Block 0 runs it in phase 1, before the call signals any peer.
 JAX_EP_DEVICE void begin_plan(const Comm& comm, const PlanCall& call) {
   Control& control = *comm.control;
-  Channel channel(comm, 0, call.fingerprint);
+  const Channel channel(comm, 0, call.fingerprint);
   if (!begin_call(channel, true)) return;
-  if (*call.position != control.position) refuse_mesh(channel, call);
+  if (*call.position != control.position) {
+    refuse_mesh(channel, call);
+    return fail_call(channel);
+  }
   if (Block::thread() == 0 && Atomics::compare_and_swap(&control.planning, 0, 1) != 0) {
     record_fault(channel, FaultKind::kOverlap);
   }
-  end_call(channel, 0);
+  end_launch(channel);
 }
 
 JAX_EP_DEVICE void count_piece(const PlanCall& call, const PlanArea& area, int piece, int pieces) {
@@ -69,24 +83,27 @@ JAX_EP_DEVICE ExpertOffsets groups_of(const Comm& comm, const PlanCall& call) {
 
 // Runs the scatter step after which every rank's PlanArea can be read in this node. Returns false
 // on a fault. Phase 1 was an earlier launch, so the releases of this step also cover its writes.
-JAX_EP_DEVICE bool scatter_plan(const Channel& channel, const PlanCall& call, int pieces) {
-  if (!call.fused) put_handshake(channel);
-  put_plan(channel, (call.experts + 1) * pieces, [&](int source) {
-    return plan_area(channel.comm(), call, channel.own(), channel.parity(), source);
-  });
-  // Within one node, the dispatch of a fused call has signalled already.
-  const bool signalled = call.fused && !channel.spans_nodes();
-  const MessageKinds kinds =
-      kind_bit(kPlan) | kind_bit(kTile, call.fused) | kind_bit(kWeights, call.weighted);
-  return (signalled || forward_to_node(channel, 0, kinds)) && wait_for_node(channel, 0);
+JAX_EP_DEVICE bool scatter_plan(Channel& channel, const PlanCall& call, int pieces) {
+  const auto area = [&](int source) {
+    return plan_area(channel.comm(), call, channel.own(), channel.parity(), source).keys;
+  };
+  const int64_t bytes = sizeof(uint32_t) * call.routing.tokens * call.routing.top_k +
+                        sizeof(uint16_t) * (call.experts + 1) * pieces;
+  const auto post = [&](int) {
+    post_messages(channel, 0, [&](int index) {
+      const Link link = channel.topology().link[index];
+      return link.is_forwarder ? Payload{area(link.index_there), area(0), bytes} : Payload{};
+    });
+  };
+  return run_scatter(channel, 1, [](int) {}, post, [](int) {});
 }
 
 // Runs phase 2. After a fault, it makes a plan with no tokens.
 JAX_EP_DEVICE void lay_out_rows(const Comm& comm, const PlanCall& call) {
-  const Channel channel(comm, 0, call.fingerprint);
+  Channel channel(comm, 0, call.fingerprint);
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  const bool ok = begin_call(channel, true) && scatter_plan(channel, call, pieces);
-  if (ok) end_call(channel, call.fused ? 0 : 1);
+  const bool ok =
+      begin_call(channel, true) && end_call(channel, scatter_plan(channel, call, pieces));
   const auto count = [&](int source, int row, int piece) -> int {
     const Route route = channel.route(source);
     if (!ok || route.is_excluded()) return 0;
@@ -108,7 +125,7 @@ JAX_EP_DEVICE void lay_out_rows(const Comm& comm, const PlanCall& call) {
 // Runs phase 3, as thread `thread` of `threads`. It may read the peers' keys with no acquire of its
 // own, because phase 2 did the acquires in an earlier launch.
 JAX_EP_DEVICE void assign_rows(const Comm& comm, const PlanCall& call, int thread, int threads) {
-  if (thread == 0 && !call.fused) comm.control->planning = 0;
+  if (thread == 0) comm.control->planning = 0;
   const Topology& topology = comm.control->epoch.topology;
   const ExpertOffsets groups = groups_of(comm, call);
   const int parity = *call.scratch, rank = topology.rank;

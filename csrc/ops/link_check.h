@@ -35,12 +35,15 @@ JAX_EP_DEVICE void send_link_checks(const Channel& channel) {
     // This release pairs with the acquire in `verify_link`.
     Atomics::store_release(&theirs.signal, 1);
   });
-  for (int peer = 0; channel.spans_nodes() && peer < channel.layout().ranks; ++peer) {
-    if (channel.route(peer).distance <= 0) continue;
-    Transport::put_with_signal(channel.control(), channel.index(), peer, &own.data, &own.data,
-                               sizeof(own.data), &own.signal, 1);
-    if (Block::thread() == 0) count_network_bytes(channel, sizeof(own.data));
-  }
+  if (!channel.spans_nodes()) return;
+  const auto put = [&](int peer) {
+    const int to = channel.route(peer).distance > 0 ? peer : Put::kNowhere;
+    return Put{to, &own.data, &own.data, sizeof(own.data), &own.signal, 1};
+  };
+  Transport::put_all(channel.control(), channel.index(), channel.layout().ranks, put);
+  block_for(channel.layout().ranks, [&](int peer) {
+    if (put(peer).to != Put::kNowhere) count_network_bytes(channel, sizeof(own.data));
+  });
 }
 
 JAX_EP_DEVICE LinkFault verify_link(const Channel& channel, int peer, uint64_t start_ns,
@@ -49,12 +52,13 @@ JAX_EP_DEVICE LinkFault verify_link(const Channel& channel, int peer, uint64_t s
   const bool is_remote = route.distance > 0;
   LinkCheck& received = link_check(channel, channel.own(), peer);
   const auto has_signal = [&] {
-    return is_remote ? Transport::test_signal(&received.signal, 1)
+    return is_remote ? Transport::peek_signal(&received.signal) != 0
                      : Atomics::load_acquire(&received.signal) != 0;
   };
   for (uint32_t polls = 0; !has_signal(); Timer::back_off(++polls)) {
     if (Timer::since(start_ns) > timeout_ns) return LinkFault::kNoSignal;
   }
+  if (is_remote) Transport::acquire_signal(&received.signal);
   const uint64_t pattern = link_pattern(channel, peer);
   if (received.data != pattern) return LinkFault::kBadWrite;
   const bool can_pull = is_remote || link_check(channel, route.buffer, peer).data == pattern;
@@ -72,6 +76,7 @@ JAX_EP_DEVICE void verify_link_checks(const Channel& channel, uint64_t timeout_n
 
 JAX_EP_DEVICE void run_link_check(const Comm& comm, int index, const LinkCheckCall& call) {
   const Channel channel(comm, index, 0);
+  Block::sync();
   call.verifies ? verify_link_checks(channel, call.timeout_ns) : send_link_checks(channel);
 }
 

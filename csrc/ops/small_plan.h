@@ -1,9 +1,10 @@
 // A small plan, which is made in the same launch as its dispatch.
 //
 // The blocks of one rank cannot wait for each other, so each makes the part of the plan that its
-// own channel needs. It counts all the rank's choices as one piece, and publishes the counts with
-// the keys of its own tokens. Those travel with step 0, as weights do. Every channel then sizes the
-// same groups, and assigns rows to its own tokens of every rank.
+// own channel needs. It counts all the rank's choices as one piece. The counts and the keys of its
+// own tokens travel in the tiles' headers, as do any router weights. Every channel then sizes the
+// same groups, and assigns rows to its own tokens of every rank. Channels that have slices of the
+// same token write the same values to the same places.
 #pragma once
 
 #include "csrc/ops/expert_offsets.h"
@@ -16,52 +17,58 @@ class SmallPlan {
       : channel_(channel),
         tokens_(tokens),
         call_(call),
-        is_misplaced_(is_wanted() && *call.position != channel.control().position) {
-    if (is_wanted())
-      Block::prefetch(call.ids, sizeof(int32_t) * call.routing.tokens * call.routing.top_k);
+        is_misplaced_(call.channels > 0 && *call.position != channel.control().position) {
+    if (call.channels == 0) return;
+    Block::prefetch(call.ids, sizeof(int32_t) * call.routing.tokens * call.routing.top_k);
   }
 
-  JAX_EP_DEVICE bool is_wanted() const { return call_.channels > 0; }
-
-  // Counts and publishes the choices, before step 0 is sent. Returns false on a fault.
-  JAX_EP_DEVICE bool open() const {
+  // Counts the choices, before the first step. Returns false on a fault.
+  JAX_EP_DEVICE bool count() {
     if (is_misplaced_) {
       refuse_mesh(channel_, call_);
       return false;
     }
-    const int top_k = call_.routing.top_k;
-    const PlanArea own = area(channel_.own(), 0);
     Block::histogram(
-        call_.routing.tokens * top_k, call_.experts + 1,
+        call_.routing.tokens * call_.routing.top_k, 2 * count_words(call_),
         [&](int choice) { return bin_of(call_.ids[choice], call_.experts); },
-        [&](int bin, int count) { own.counts[bin] = count; }, choices(),
+        [&](int bin, int count) { memory().own_counts[bin] = count; }, choices(),
         [&](int i) { return choice(i); },
-        [&](int i, int bin, int index) { own.keys[i] = make_key(call_, choice(i), bin, index); });
-    put_plan(channel_, call_.experts + 1, [&](int source) { return area(channel_.own(), source); });
-    return true;
+        [&](int i, int bin, int index) { keys()[i] = make_key(call_, choice(i), bin, index); });
+    return has_counted_ = true;
   }
 
-  // Makes this channel's part of `row_of`, once step 0 has arrived.
-  JAX_EP_DEVICE void assign() const {
-    const int rank = channel_.rank(), each = choices();
+  // Writes the plan's part of a tile's header.
+  JAX_EP_DEVICE void stage(const ScatterStep& step) const {
+    const int top_k = call_.routing.top_k, words = step.header.words;
+    const uint16_t* counts = memory().own_counts;
+    step.write_header(0, words + step.tile.tokens * top_k, [&](int i) -> uint32_t {
+      if (i < words) return counts[2 * i] | uint32_t{counts[2 * i + 1]} << 16;
+      return keys()[step.tile.first * top_k + i - words];
+    });
+    if (call_.routing.weight_of) step.write_array(1, top_k, call_.weights);
+  }
+
+  // Makes the tile's part of `row_of`, once the step has arrived.
+  JAX_EP_DEVICE void assign(const ScatterStep& step) const {
+    const Routing& routing = call_.routing;
+    const int rank = channel_.rank(), top_k = routing.top_k, each = step.tile.tokens * top_k;
     const ExpertOffsets made = groups();
     const auto key = [&](int i) {
-      const Route route = channel_.route(i / each);
-      return route.is_excluded() ? kNoKey : area(route.buffer, route.source_index).keys[i % each];
+      const auto [source, j] = divide(i, each);
+      if (source == rank) return keys()[step.tile.first * top_k + j];
+      if (channel_.route(source).is_excluded()) return kNoKey;
+      return step.source(source).words()[step.array_at(0, top_k) + j];
     };
     const int size = channel_.layout().ranks * each;
     // Load the first key before the counts, so that their latencies overlap.
     const uint32_t first = Block::thread() < size ? key(Block::thread()) : kNoKey;
-    const int needed = made.size<1>(rank, [&](int source, int expert, int) -> int {
-      const Route route = channel_.route(source);
-      return route.is_excluded() ? 0 : area(route.buffer, route.source_index).counts[expert];
-    });
-    if (Block::thread() == 0) memory().needed = needed;
+    if (step.number == 0) size_groups(step);
     block_for(size, [&](int i) {
-      const int source = i / each;
-      call_.routing.row_of[call_.routing.choice(source, 0) + choice(i % each)] =
+      const auto [source, j] = divide(i, each);
+      routing.row_of[routing.choice(source, 0) + step.choice(j, top_k)] =
           made.row_of(rank, source, 0, i == Block::thread() ? first : key(i));
     });
+    if (routing.weight_of) step.gather_array(1, routing, call_.weights, routing.weight_of);
     Block::sync();
   }
 
@@ -73,7 +80,7 @@ class SmallPlan {
                     call_.channels * Block::size());
     const bool publishes = channel_.index() == 0;
     if (publishes) {
-      const auto own = [&](int row, int) { return ok ? area(channel_.own(), 0).counts[row] : 0; };
+      const auto own = [&](int row, int) { return ok ? memory().own_counts[row] : 0; };
       made.publish(channel_.control().stats, memory().needed, own(call_.experts, 0),
                    count_excluded(channel_, call_, 1, own));
     }
@@ -93,18 +100,33 @@ class SmallPlan {
     int32_t needed;
     int32_t totals[kSmallExperts + kMaxRanks], counts[kSmallExperts];
     Gap gaps[kSmallExperts];
+    uint16_t own_counts[kSmallExperts + 2];
+    uint32_t keys[kPiece];
   };
 
-  JAX_EP_DEVICE static Memory& memory() { return Block::template shared<Memory>(); }
+  JAX_EP_DEVICE static Memory& memory() { return Block::template operation_memory<Memory>(); }
+  // Returns the keys of the channel's choices.
+  JAX_EP_DEVICE static uint32_t* keys() { return memory().keys; }
   JAX_EP_DEVICE ExpertOffsets groups() const {
     return {call_, channel_.layout().ranks, 1, memory().totals, memory().counts, gaps()};
+  }
+
+  JAX_EP_DEVICE void size_groups(const ScatterStep& step) const {
+    const int needed = groups().size<1>(channel_.rank(), [&](int source, int expert, int) -> int {
+      if (source == channel_.rank()) return memory().own_counts[expert];
+      if (channel_.route(source).is_excluded()) return 0;
+      return step.source(source).words()[expert / 2] >> expert % 2 * 16 & 0xffff;
+    });
+    if (Block::thread() == 0) memory().needed = needed;
   }
 
   // Empties this channel's part of the plan, after a fault.
   JAX_EP_DEVICE void clear() const {
     const Routing& routing = call_.routing;
     block_for(choices(), [&](int i) {
-      routing.rank_of[choice(i)] = -1;
+      // Another slice of the token may still push by `rank_of`, to a peer that will not fail. If
+      // this block has not counted, it has not signalled either, and every peer will.
+      if (!has_counted_) routing.rank_of[choice(i)] = -1;
       JAX_EP_NO_UNROLL
       for (int source = 0; source < channel_.layout().ranks; ++source) {
         routing.row_of[routing.choice(source, 0) + choice(i)] = -1;
@@ -120,30 +142,24 @@ class SmallPlan {
   JAX_EP_DEVICE int choices() const { return tokens_.size * call_.routing.top_k; }
   JAX_EP_DEVICE int choice(int i) const { return tokens_.choice(i, call_.routing.top_k); }
 
-  JAX_EP_DEVICE PlanArea area(std::byte* buffer, int source) const {
-    return {channel_.layout().small_plan(buffer, channel_.index(), channel_.parity(), source),
-            choices()};
-  }
-
   const Channel& channel_;
   const ChannelTokens& tokens_;
   const PlanCall& call_;
   const bool is_misplaced_;
+  bool has_counted_ = false;
 };
 
-// Makes a small plan alone. With no dispatch to travel with, it needs a scatter step of its own.
+// Makes a small plan alone. With no dispatch to travel with, its tiles are only headers.
 JAX_EP_DEVICE void run_small_plan(const Comm& comm, int index, const PlanCall& call) {
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens);
-  const Channel channel(comm, index, call.fingerprint);
-  const SmallPlan plan(channel, tokens, call);
-  bool ok = begin_call(channel, false) && plan.open();
-  if (ok) {
-    put_handshake(channel);
-    ok = forward_to_node(channel, 0, kind_bit(kPlan)) && wait_for_node(channel, 0);
-  }
-  if (ok) plan.assign();
-  plan.close(ok);
-  if (ok) end_call(channel, 1);
+  Channel channel(comm, index, call.fingerprint);
+  SmallPlan plan(channel, tokens, call);
+  plan.close(run_call(channel, nullptr, [&] {
+    return plan.count() &&
+           scatter_tiles(
+               channel, tokens, call.tiling, [&](const ScatterStep& step) { plan.stage(step); },
+               [&](const ScatterStep& step) { plan.assign(step); });
+  }));
 }
 
 }  // namespace jax_ep

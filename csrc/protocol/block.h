@@ -22,9 +22,12 @@ struct Block {
   // Returns the maximum of the threads' values, but only to thread 0.
   JAX_EP_DEVICE static int reduce_max(int value);
 
-  // Returns the block's one object of type T, which lies in shared memory.
+  // The block has two objects in shared memory: the state of its channel, and that of its
+  // operation. A kernel uses one type for each.
   template <class T>
-  JAX_EP_DEVICE static T& shared();
+  JAX_EP_DEVICE static T& channel_memory();
+  template <class T>
+  JAX_EP_DEVICE static T& operation_memory();
 
   // Repeats `word` over the memory. Unless the word's four bytes are equal, `data` and `bytes` must
   // be multiples of four.
@@ -36,7 +39,7 @@ struct Block {
   // `bin_of(i)` gives the bin of item i, or -1 for none. It calls `on_count(bin, its items)` for
   // each bin. Then, for each j below `wanted`, it calls `on_item(j, bin, index within the bin)` for
   // the item `item_of(j)`.
-  static constexpr int kMaxBins = kSmallExperts + 1;
+  static constexpr int kMaxBins = kSmallExperts + 2;
   template <class BinOf, class OnCount, class ItemOf, class OnItem>
   JAX_EP_DEVICE static void histogram(int items, int bins, BinOf bin_of, OnCount on_count,
                                       int wanted, ItemOf item_of, OnItem on_item);
@@ -54,6 +57,8 @@ struct Atomics {
   JAX_EP_DEVICE static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value);
   JAX_EP_DEVICE static void add(uint64_t* word, uint64_t value);
   JAX_EP_DEVICE static void store_max(uint64_t* word, uint64_t value);
+  // Adds 1 to a word of shared memory, and returns its new value.
+  JAX_EP_DEVICE static int increment(int* word);
 
   // Sequentially consistent fences, at the scope of the device and of the whole system.
   JAX_EP_DEVICE static void fence_device();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/common/calls.h"
-#include "csrc/protocol/faults.h"
+#include "csrc/protocol/messages.h"
 
 namespace jax_ep {
 
@@ -31,14 +31,57 @@ JAX_EP_DEVICE bool begin_call(const Channel& channel, bool is_planning,
   return Block::all(ok);
 }
 
-// Adds the call to the channel's counters, and frees the channel. If `steps` is 0 the call is not
-// counted, so that a later launch can continue it.
-JAX_EP_DEVICE void end_call(const Channel& channel, int steps) {
+// Frees the channel for the next launch, which may continue the same call.
+JAX_EP_DEVICE void end_launch(const Channel& channel) {
+  if (Block::thread() == 0) channel.counters().busy = 0;
+}
+
+// Adds the call to the channel's counters, and frees the channel.
+JAX_EP_DEVICE void count_call(const Channel& channel) {
   if (Block::thread() != 0) return;
   ChannelCounters& counters = channel.counters();
-  counters.steps = channel.steps_before() + steps;
-  counters.calls = channel.calls_before() + (steps > 0);
-  counters.busy = 0;
+  counters.steps = channel.steps_before(0);
+  counters.calls = channel.state().before.calls + 1;
+  if (channel.spans_nodes()) {
+    counters.messages = channel.messages_before(0);
+    for (int i = 0; i < 2; ++i) counters.last_sent[i] = channel.state().last_sent[i];
+  }
+  end_launch(channel);
+}
+
+// Ends a call that began and then had a fault. If ranks are in different calls, it tells the peers,
+// so that they need not wait for the deadline.
+JAX_EP_DEVICE void fail_call(const Channel& channel) {
+  uint64_t& mismatch = channel.flags(channel.own(), channel.rank()).mismatch;
+  bool has_none = true;
+  if (Block::thread() == 0) {
+    // This fence pairs with the one in `keep_mismatch`.
+    Atomics::fence_device();
+    has_none = (mismatch = Atomics::load_acquire(&channel.control().mismatch)) == 0;
+  }
+  if (Block::all(has_none)) return;
+  for_each_neighbour(channel, [&](Flags& flags) {
+    flags.mismatch = mismatch;
+    // This release pairs with the acquire in `wait_for_neighbour`.
+    Atomics::store_release(&flags.step, Signal::of(channel, channel.steps_before(0), true).word);
+  });
+  // After a first message, the other nodes know this rank's call, and find any mismatch themselves.
+  if (!channel.spans_nodes() || channel.state().has_posted) return;
+  post_messages(
+      channel, 0, [&](int) { return Payload{&mismatch, &mismatch, sizeof(mismatch)}; }, true);
+}
+
+// Ends a call that has begun, and returns `ok`, which is false if it had a fault.
+JAX_EP_DEVICE bool end_call(const Channel& channel, bool ok) {
+  __builtin_expect(ok, true) ? count_call(channel) : fail_call(channel);
+  return ok;
+}
+
+// Runs `body()` as one call of the channel, unless the call cannot begin. Returns false on a fault.
+// `given` is as in `begin_call`.
+template <class Body>
+JAX_EP_DEVICE bool run_call(const Channel& channel, const Routing* given, Body body) {
+  return begin_call(channel, false, given) && end_call(channel, body());
 }
 
 }  // namespace jax_ep

@@ -4,71 +4,108 @@
 
 #include "csrc/common/control.h"
 #include "csrc/protocol/block.h"
+#include "csrc/protocol/loops.h"
 #include "csrc/transport/transport.h"
 
 namespace jax_ep {
 
-// Every thread of the block makes its own copy. Steps are numbered from 0 within the call.
+// What the block keeps in shared memory during a call. Each acquire empties the L1 cache, so
+// without these copies every address after a wait would begin with a load from L2.
+struct ChannelState {
+  Topology topology;
+  ChannelCounters before;  // The counters when the call began.
+  int64_t section_bytes;
+  uint64_t last_sent[2];
+  bool has_posted;             // Whether this call has sent a message yet.
+  int outbox_rows[kMaxRanks];  // The rows of each link's next message.
+};
+
+// Every thread of the block makes its own copy. Steps and messages are numbered from 0 within each
+// phase of a call.
 class Channel {
  public:
+  // The whole block calls it, and must pass a barrier before it uses the channel.
   JAX_EP_DEVICE Channel(const Comm& comm, int index, uint64_t fingerprint)
-      : comm_(comm),
-        index_(index),
-        fingerprint_(fingerprint),
-        rank_(topology().rank),
-        calls_before_(counters().calls),
-        steps_before_(counters().steps) {}
+      : comm_(comm), index_(index), fingerprint_(fingerprint) {
+    const Epoch& epoch = control().epoch;
+    const Topology& from = epoch.topology;
+    Topology& to = state().topology;
+    if (Block::thread() == Block::size() - 1) {
+      static_cast<TopologySizes&>(to) = from;
+      const ChannelCounters& before = state().before = counters();
+      state().section_bytes = epoch.section_bytes;
+      for (int i = 0; i < 2; ++i) state().last_sent[i] = before.last_sent[i];
+      state().has_posted = false;
+    }
+    // The loop starts at the far end of the block, because thread 0 is busy in `begin_call`.
+    JAX_EP_NO_UNROLL
+    for (int i = Block::size() - 1 - Block::thread(); i < layout().ranks; i += Block::size()) {
+      const Route route = from.routes[i];
+      const int16_t sources[] = {from.source_table[2 * i], from.source_table[2 * i + 1]};
+      if (Transport::is_available()) {
+        const int16_t forwarder_link = from.forwarder_links[i];
+        to.link[i] = from.link[i];
+        to.forwarder_links[i] = forwarder_link;
+      }
+      to.routes[i] = route;
+      for (int j = 0; j < 2; ++j) to.source_table[2 * i + j] = sources[j];
+    }
+  }
+
+  JAX_EP_DEVICE static ChannelState& state() {
+    return Block::template channel_memory<ChannelState>();
+  }
+  JAX_EP_DEVICE static const Topology& topology() { return state().topology; }
+  JAX_EP_DEVICE static int rank() { return topology().rank; }
+  JAX_EP_DEVICE static Route route(int rank) { return topology().routes[rank]; }
+  JAX_EP_DEVICE static std::byte* own() { return route(rank()).buffer; }
+  JAX_EP_DEVICE static bool spans_nodes() {
+    return Transport::is_available() && topology().nodes > 1;
+  }
+  // Tells this call from the one before and the one after, and selects its copy of the areas that
+  // are double-buffered.
+  JAX_EP_DEVICE static int parity() { return state().before.calls % 2; }
 
   JAX_EP_DEVICE const Comm& comm() const { return comm_; }
   JAX_EP_DEVICE Control& control() const { return *comm_.control; }
   JAX_EP_DEVICE ChannelCounters& counters() const { return control().counters[index_]; }
-  JAX_EP_DEVICE const Topology& topology() const { return control().epoch.topology; }
   JAX_EP_DEVICE const Layout& layout() const { return comm_.layout; }
   JAX_EP_DEVICE int index() const { return index_; }
-  JAX_EP_DEVICE int rank() const { return rank_; }
   JAX_EP_DEVICE uint64_t fingerprint() const { return fingerprint_; }
-  JAX_EP_DEVICE bool spans_nodes() const { return Transport::is_available() && layout().lag(); }
 
-  JAX_EP_DEVICE uint32_t calls_before() const { return calls_before_; }
-  JAX_EP_DEVICE uint64_t steps_before() const { return steps_before_; }
-  // Selects this call's copy of the areas that are double-buffered.
-  JAX_EP_DEVICE int parity() const { return calls_before_ % 2; }
-  // Returns the value that signals `step`. It counts all steps so far, so flags need no reset.
-  JAX_EP_DEVICE uint64_t flag_value(int step) const { return steps_before_ + step + 1; }
+  // These count from the beginning of the epoch, so flags never need a reset.
+  JAX_EP_DEVICE uint64_t steps_before(int step) const {
+    return state().before.steps + (steps_ + step);
+  }
+  JAX_EP_DEVICE uint64_t messages_before(int message) const {
+    return state().before.messages + (messages_ + message);
+  }
+  // Ends a phase that had so many steps and messages.
+  JAX_EP_DEVICE void advance(int steps, int messages) {
+    steps_ += steps;
+    if (spans_nodes()) messages_ += messages;
+  }
 
-  JAX_EP_DEVICE Route route(int rank) const { return topology().routes[rank]; }
-  JAX_EP_DEVICE std::byte* own() const { return route(rank_).buffer; }
+  JAX_EP_DEVICE Flags& flags(std::byte* buffer, int from) const {
+    return *layout().flags(buffer, index_, from);
+  }
   JAX_EP_DEVICE std::byte* slot(std::byte* buffer, int step) const {
-    return layout().slot(buffer, index_, steps_before_ + step);
+    return layout().slot(buffer, index_, steps_before(step) % kNodeSlots);
   }
-  JAX_EP_DEVICE Handshake* handshake(std::byte* buffer, int from) const {
-    return layout().handshake(buffer, index_, from, parity());
+  // Returns where a message arrives on a link of the rank that has `buffer`.
+  JAX_EP_DEVICE std::byte* inbox(std::byte* buffer, int link, int message) const {
+    return layout().link_slot(buffer, index_, messages_before(message) % kLinkSlots) +
+           2 * (link - 1) * state().section_bytes;
   }
-  // Returns the area for the router weights of one source, which the node's ranks pull.
-  JAX_EP_DEVICE float* weights(std::byte* buffer, int source) const {
-    return scalars(buffer, source);
-  }
-  // Returns the area for the gradients of one source's weights, which the node's ranks push.
-  JAX_EP_DEVICE float* weight_grads(std::byte* buffer, int source) const {
-    return scalars(buffer, layout().extent.sources + source);
-  }
-  // Returns the area in which the gradients of this rank's weights arrive from the node at
-  // `distance`.
-  JAX_EP_DEVICE float* weight_grads_from(int distance) const {
-    return scalars(own(), 2 * layout().extent.sources + distance - 1);
+  JAX_EP_DEVICE std::byte* outbox(int link, int message) const {
+    return inbox(own(), link, message) + state().section_bytes;
   }
 
  private:
-  JAX_EP_DEVICE float* scalars(std::byte* buffer, int area) const {
-    return layout().scalars(buffer, index_, parity(), area);
-  }
-
   const Comm& comm_;
   const int index_;
   const uint64_t fingerprint_;
-  const int rank_;
-  const uint32_t calls_before_;
-  const uint64_t steps_before_;
+  int steps_ = 0, messages_ = 0;
 };
 
 }  // namespace jax_ep

@@ -7,12 +7,15 @@
 namespace jax_ep {
 
 // One thread polls `has_arrived()`. It returns false at the deadline, or once the rank has a fault.
-template <class HasArrived>
-JAX_EP_DEVICE bool wait_until(const Channel& channel, int peer, HasArrived has_arrived) {
+// During a long wait, it calls `meanwhile()` now and then.
+template <class HasArrived, class Meanwhile>
+JAX_EP_DEVICE bool wait_until(const Channel& channel, int peer, HasArrived has_arrived,
+                              Meanwhile meanwhile) {
   constexpr uint32_t kPollsPerCheck = 64;
   // The halt flag is in host memory, and takes microseconds to read, so only a long wait checks it.
   constexpr uint64_t kLongWaitNs = 5'000'000;
 
+  if (has_arrived()) return true;
   Control& control = channel.control();
   const uint64_t start = Timer::now_ns();
   bool ok = true;
@@ -22,7 +25,10 @@ JAX_EP_DEVICE bool wait_until(const Channel& channel, int peer, HasArrived has_a
     if (polls % kPollsPerCheck != kPollsPerCheck - 1) continue;
     const uint64_t waited = Timer::since(start);
     if (waited > control.timeout_ns) record_fault(channel, FaultKind::kTimeout, peer);
-    if (waited > kLongWaitNs) fail_if_halted(control);
+    if (waited > kLongWaitNs) {
+      meanwhile();
+      fail_if_halted(control);
+    }
     ok = !has_fault(control);
   }
   count_wait(channel, peer, start);

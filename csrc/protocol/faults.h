@@ -1,6 +1,7 @@
 // How a kernel fails: it records the first fault for the host to read, and then ends normally.
 #pragma once
 
+#include "csrc/common/fingerprint.h"
 #include "csrc/protocol/channel.h"
 
 namespace jax_ep {
@@ -37,10 +38,29 @@ JAX_EP_DEVICE void fail_if_halted(Control& control) {
   change_fault(control, FaultKind::kNone, FaultKind::kHalted);
 }
 
-// Records a fault, and returns false, if `peer` is in another call than this rank.
-JAX_EP_DEVICE bool check_same_call(const Channel& channel, int peer, uint64_t theirs) {
-  if (theirs != channel.fingerprint()) record_fault(channel, FaultKind::kMismatch, peer, theirs);
-  return theirs == channel.fingerprint();
+constexpr uint64_t kFingerprintMask = (uint64_t{1} << kFingerprintBits) - 1;
+
+// A rank and the fingerprint of its call, in one word that is never 0.
+struct Mismatch {
+  uint64_t word;
+
+  JAX_EP_DEVICE static Mismatch of(int rank, uint64_t fingerprint) {
+    return {static_cast<uint64_t>(rank + 1) << kFingerprintBits | fingerprint};
+  }
+  JAX_EP_DEVICE int rank() const { return (word >> kFingerprintBits) - 1; }
+  JAX_EP_DEVICE uint64_t fingerprint() const { return word & kFingerprintMask; }
+};
+
+// Keeps the mismatch, so that every channel that fails can pass it on. One thread calls it.
+JAX_EP_DEVICE void keep_mismatch(const Channel& channel, Mismatch mismatch) {
+  Atomics::store_max(&channel.control().mismatch, mismatch.word);
+  // This fence pairs with the one in `fail_call`: a channel that sees the fault sees this too.
+  Atomics::fence_device();
+}
+
+JAX_EP_DEVICE void record_mismatch(const Channel& channel, Mismatch mismatch) {
+  keep_mismatch(channel, mismatch);
+  record_fault(channel, FaultKind::kMismatch, mismatch.rank(), mismatch.fingerprint());
 }
 
 }  // namespace jax_ep

@@ -1,7 +1,7 @@
 // Loops whose iterations are shared out among threads.
 #pragma once
 
-#include "csrc/common/portable.h"
+#include "csrc/protocol/block.h"
 
 namespace jax_ep {
 

@@ -1,145 +1,83 @@
-// A channel's messages between nodes. In a group of one node, nothing here sends or waits.
+// A channel's messages between nodes. The whole block calls each function.
 //
-// The memory that a put reads is reused only once the receiver is known to have seen its signal. So
-// no call has to wait for a put to complete.
+// A rank sends its message n on all its links at once, and only after message n - 1 has arrived on
+// all of them. So each message is also a credit: it tells its receiver that the sender has got the
+// last one. No call has to wait for a put to complete, or to send an acknowledgement.
 #pragma once
 
 #include "csrc/protocol/signals.h"
 
 namespace jax_ep {
 
-// A set of MessageKind, as a bit mask.
-using MessageKinds = unsigned;
-JAX_EP_HOST_DEVICE constexpr MessageKinds kind_bit(MessageKind kind, bool is_wanted = true) {
-  return is_wanted ? 1u << kind : 0;
-}
+// The data of one message. With no bytes, the message is only a signal.
+struct Payload {
+  void* target;
+  const void* source;
+  int64_t bytes;
+};
 
-// Calls `use(distance, forwarder, this rank's index among its sources)` for each other node.
-template <class Use>
-JAX_EP_DEVICE void for_each_forwarder(const Channel& channel, Use use) {
-  if (!channel.spans_nodes()) return;
+// Starts to send `payload(link)` on each link, once the block has written it. Message n - 1 must
+// have arrived.
+template <class PayloadOf>
+JAX_EP_DEVICE void post_messages(const Channel& channel, int message, PayloadOf payload,
+                                 bool refuses = false) {
+  ChannelState& state = channel.state();
   const Topology& topology = channel.topology();
-  JAX_EP_NO_UNROLL
-  for (int distance = 1; distance < topology.nodes; ++distance) {
-    use(distance, topology.forwarders[distance], topology.index_at_forwarder[distance]);
-  }
-}
-
-// Calls `use(its index, its rank, the distance from its node to this one)` for each source that
-// this rank forwards for.
-template <class Use>
-JAX_EP_DEVICE void for_each_remote_source(const Channel& channel, Use use) {
-  if (!channel.spans_nodes()) return;
-  const Topology& topology = channel.topology();
-  JAX_EP_NO_UNROLL
-  for (int source = 1; source < topology.sources; ++source) {
-    const int rank = topology.source_ranks[source];
-    use(source, rank, topology.nodes - channel.route(rank).distance);
-  }
-}
-
-JAX_EP_DEVICE MessageSignals& signals_of(const Channel& channel, int rank) {
-  return *channel.layout().message_signals(channel.own(), channel.index(), rank);
-}
-
-JAX_EP_DEVICE uint64_t* signal_word(const Channel& channel, SignalWords& words, MessageKind kind,
-                                    int step) {
-  if (kind != kTile) return &words.once[kind][channel.parity()];
-  return &words.tile[channel.layout().slot_of(channel.flag_value(step))];
-}
-
-// Starts a put of what the block has written at `source`. The whole block calls it.
-JAX_EP_DEVICE void put_message(const Channel& channel, MessageKind kind, int step, int to,
-                               void* target, const void* source, int64_t bytes) {
-  uint64_t* sent = signal_word(channel, signals_of(channel, to).sent, kind, step);
-  uint64_t* signal = signal_word(channel, signals_of(channel, channel.rank()).arrived, kind, step);
-  // The barriers within the put order every thread's read of `sent` before the write below.
-  const bool is_sent =
-      Transport::put_with_signal(channel.control(), channel.index(), to, target, source, bytes,
-                                 signal, channel.flag_value(step) - *sent);
+  // Two messages of a link can be under way together and pass each other, so they alternate between
+  // two words. A signal is an add, which must turn the word's last value into the new one.
+  const int word = channel.messages_before(message) % 2;
+  const Signal signal = Signal::of(channel, channel.messages_before(message + 1), refuses);
+  const uint64_t increase = signal.word - state.last_sent[word];
+  uint64_t* address = &channel.flags(channel.own(), channel.rank()).message[word];
+  const auto put = [&](int i) {
+    const Payload data = payload(i + 1);
+    return Put{topology.link[i + 1].rank, data.target, data.source, data.bytes, address, increase};
+  };
+  // The barrier within this call orders every thread's read of `last_sent` before the write below.
+  const int stray = Transport::put_all(channel.control(), channel.index(), topology.links - 1, put);
+  block_for(topology.links - 1, [&](int i) { count_network_bytes(channel, put(i).bytes); });
   if (Block::thread() != 0) return;
-  if (!is_sent) record_fault(channel, FaultKind::kStrayPut, to);
-  *sent = channel.flag_value(step);
-  count_network_bytes(channel, bytes);
+  if (stray >= 0) record_fault(channel, FaultKind::kStrayPut, stray);
+  state.last_sent[word] = signal.word;
+  state.has_posted = true;
 }
 
-// Tells this rank's forwarders which call it is in.
-JAX_EP_DEVICE void put_handshake(const Channel& channel) {
-  if (!channel.spans_nodes()) return;
-  Handshake* handshake = channel.handshake(channel.own(), channel.rank());
-  if (Block::thread() == 0) handshake->fingerprint = channel.fingerprint();
-  for_each_forwarder(channel, [&](int, int forwarder, int) {
-    put_message(channel, kHandshake, 0, forwarder, handshake, handshake, sizeof(Handshake));
-  });
-}
-
-// Waits for one message from rank `from`. One thread calls it. Returns false on a fault.
-JAX_EP_DEVICE bool wait_for_message(const Channel& channel, MessageKind kind, int step, int from) {
-  return wait_until(channel, from, [&] {
-    // This test pairs with the put in `put_message`.
-    uint64_t* signal = signal_word(channel, signals_of(channel, from).arrived, kind, step);
-    return Transport::test_signal(signal, channel.flag_value(step));
-  });
-}
-
-// Waits for a message of each kind from `ranks[1]` to `ranks[count - 1]`.
-JAX_EP_DEVICE bool wait_for_messages(const Channel& channel, int step, MessageKinds kinds,
-                                     const int16_t* ranks, int count) {
-  bool ok = true;
-  JAX_EP_NO_UNROLL
-  for (int i = Block::thread() + 1; i < count; i += Block::size()) {
-    for (int kind = 0; ok && kind <= kTile; ++kind) {
-      if (kinds >> kind & 1) ok = wait_for_message(channel, MessageKind{kind}, step, ranks[i]);
-    }
-  }
-  // This barrier orders the tests before whatever the other threads do next.
-  return Block::all(ok);
-}
-
-// Returns false unless all of this rank's sources are in the same call as it. It passes a mismatch
-// on to the node's ranks, so that they need not wait for the deadline.
-JAX_EP_DEVICE bool check_handshakes(const Channel& channel) {
-  bool ok = true;
-  JAX_EP_NO_UNROLL
-  for (int i = Block::thread() + 1; ok && i < channel.topology().sources; i += Block::size()) {
-    const int rank = channel.topology().source_ranks[i];
-    ok = wait_for_message(channel, kHandshake, 0, rank) &&
-         check_same_call(channel, rank, channel.handshake(channel.own(), rank)->fingerprint);
-  }
-  if (Block::all(ok)) return true;
-  // Another channel may have found the mismatch first, and may still be writing the record. In
-  // that case it is that channel which tells the node.
-  Fault& fault = channel.control().host->fault;
-  // This acquire pairs with the release in `record_fault`.
-  const bool is_written = Atomics::load_acquire(&fault.epoch) == kEveryEpoch;
-  if (Block::all(is_written && fault.kind == FaultKind::kMismatch)) {
-    signal_node(channel, 0, [&](Signal& signal) {
-      signal.mismatched_call[channel.parity()] = fault.theirs;
-      signal.mismatched_rank[channel.parity()] = fault.peer + 1;
-    });
-  }
-  return false;
-}
-
-// Waits for the sources' messages of `step`, and then signals the node, whose ranks may pull them
-// from this buffer. Step 0 first checks the sources' handshakes. Returns false on a fault.
-JAX_EP_DEVICE bool forward_to_node(const Channel& channel, int step, MessageKinds kinds) {
-  if (channel.spans_nodes()) {
-    const Topology& topology = channel.topology();
-    if (step == 0 && !check_handshakes(channel)) return false;
-    if (!wait_for_messages(channel, step, kinds, topology.source_ranks, topology.sources)) {
-      return false;
-    }
-  }
-  signal_node(channel, step);
-  return true;
-}
-
-// Waits for a message from each of this rank's forwarders. Returns false on a fault.
-JAX_EP_DEVICE bool wait_for_forwarders(const Channel& channel, int step, MessageKind kind) {
+// Waits until `message` has arrived on every link. Returns false on a fault.
+//
+// A scatter waits for its links before it signals its node, and a combine does the opposite. So
+// ranks that are in different calls could wait for each other. To end that with the right error, a
+// scatter `announces` its call to the node if its first wait is long.
+JAX_EP_DEVICE bool wait_for_messages(const Channel& channel, int message, bool announces = false) {
   const Topology& topology = channel.topology();
-  return !channel.spans_nodes() ||
-         wait_for_messages(channel, step, kind_bit(kind), topology.forwarders, topology.nodes);
+  const uint64_t count = channel.messages_before(message + 1);
+  const auto word_from = [&](int peer) {
+    return &channel.flags(channel.own(), peer).message[(count - 1) % 2];
+  };
+  const auto announce = [&] {
+    if (announces) announce_call(channel);
+    announces = false;
+  };
+  bool ok = true;
+  block_for(topology.links - 1, [&](int i) {
+    const int peer = topology.link[i + 1].rank;
+    Signal signal;
+    const auto has_arrived = [&] {
+      signal = {Transport::peek_signal(word_from(peer))};
+      return signal.has_reached(count);
+    };
+    if (!(ok = ok && wait_until(channel, peer, has_arrived, announce))) return;
+    if (__builtin_expect(!signal.disagrees(channel), true)) return;
+    Transport::acquire_signal(word_from(peer));
+    ok = check_signal(channel, peer, signal);
+  });
+  if (!Block::all(ok)) return false;
+  // The acquires come once all messages are here, so that one flush of the NIC's writes covers them
+  // all. Each pairs with the put in `post_messages`.
+  block_for(topology.links - 1,
+            [&](int i) { Transport::acquire_signal(word_from(topology.link[i + 1].rank)); });
+  // This barrier orders the acquires before whatever the other threads do next.
+  Block::sync();
+  return true;
 }
 
 }  // namespace jax_ep

@@ -16,7 +16,7 @@ JAX_EP_DEVICE void count_peer_bytes(const Channel& channel, int via, int bytes) 
 }
 
 JAX_EP_DEVICE void count_network_bytes(const Channel& channel, int64_t bytes) {
-  channel.counters().network_bytes += bytes;
+  Atomics::add(&channel.counters().network_bytes, bytes);
 }
 
 }  // namespace jax_ep

@@ -1,97 +1,109 @@
-// What dispatch and combine have in common: a step, and the sections of its slot.
+// What dispatch and combine have in common: a tile, its sections, and its tokens of all ranks.
 #pragma once
 
 #include "csrc/common/calls.h"
-#include "csrc/protocol/loops.h"
 #include "csrc/protocol/messages.h"
 
 namespace jax_ep {
 
-// A section holds some of a tile's tokens. Its header gives each token's place, from 1, or 0 if the
-// token is absent. The rows follow in the order of their places.
+// One rank's tile, as common/tiling.h lays it out.
 struct Section {
   std::byte* base;
 
-  JAX_EP_DEVICE uint8_t& place(int i) const { return reinterpret_cast<uint8_t*>(base)[i]; }
-  JAX_EP_DEVICE std::byte* row(int place, const Tile& tile) const {
-    return base + kHeaderBytes + (place - 1) * tile.bytes;
+  JAX_EP_DEVICE uint32_t* words() const { return reinterpret_cast<uint32_t*>(base); }
+  JAX_EP_DEVICE uint8_t& place(int i, const Tile& tile) const {
+    return reinterpret_cast<uint8_t*>(base + tile.places_at)[i];
   }
-  // Returns null if token `i` is absent.
+  JAX_EP_DEVICE std::byte* row(int place, const Tile& tile) const {
+    return base + tile.rows_at() + (place - 1) * tile.bytes;
+  }
+  // Returns null if token `i` is absent. Only a message has places; in other sections each token
+  // lies at its own index.
   JAX_EP_DEVICE std::byte* find(int i, const Tile& tile) const {
-    const int at = place(i);
+    const int at = place(i, tile);
     return at == 0 || at > tile.tokens ? nullptr : row(at, tile);
   }
 };
 
-// The protocol hands this to a backend's RowOps, which moves the rows of the step.
+// The tile's token `i` of rank `source`. That is -1 if a neighbour has no such source.
+struct TokenOfRank {
+  int source, i;
+  int position;  // Its index among the `TokenRange::count` tokens of the same neighbour.
+};
+
+// Some of a tile's tokens. Each neighbour holds those of its source 0, then those of its source 1,
+// and so on. This takes `count` of them from `first` on, of each of `neighbours` neighbours.
+struct TokenRange {
+  int first, count;
+  int first_neighbour, neighbours;
+
+  JAX_EP_DEVICE int size() const { return count * neighbours; }
+  // Consecutive tokens belong to different neighbours, so that a block uses all the links at once.
+  JAX_EP_DEVICE TokenOfRank at(int index, const Tile& tile) const {
+    const auto [position, neighbour] = divide(index, neighbours);
+    const auto [source, i] = Channel::spans_nodes() ? divide(first + position, tile.tokens)
+                                                    : Division{0, first + position};
+    return {Channel::topology().source(first_neighbour + neighbour, source), i, position};
+  }
+};
+
 struct Step {
   const Channel& channel;
   const ChannelTokens& tokens;
   Tile tile;
-  int number;
-  int64_t section_bytes;
+  int number;   // Within the node.
+  int message;  // The number of the tile's messages.
 
-  // For token `i` of the tile, `token` gives its index in the call, and `scalars` the index of its
-  // first choice among the channel's choices.
+  // Returns the index in the call of the tile's token `i`.
   JAX_EP_DEVICE int token(int i) const { return tokens.token(tile.first + i); }
-  JAX_EP_DEVICE int scalars(int i, int top_k) const { return (tile.first + i) * top_k; }
-
-  template <class Call>
-  JAX_EP_DEVICE const float* weights(const Call& call, int source, int i) const {
-    const int top_k = call.routing.top_k;
-    if (source == channel.rank()) return call.weights + token(i) * top_k;
-    const Route route = channel.route(source);
-    return channel.weights(route.buffer, route.source_index) + scalars(i, top_k);
-  }
-  JAX_EP_DEVICE float* weight_grads(int source, int i, int top_k) const {
-    const Route route = channel.route(source);
-    return channel.weight_grads(route.buffer, route.source_index) + scalars(i, top_k);
+  // Returns the index in a [T, K] array of the tile's choice `i`.
+  JAX_EP_DEVICE int choice(int i, int top_k) const {
+    return tokens.choice(tile.first * top_k + i, top_k);
   }
 
-  JAX_EP_DEVICE Section section(std::byte* buffer, int index) const {
-    return {channel.slot(buffer, number) + index * section_bytes};
+  // Returns the tile's tokens of every rank.
+  JAX_EP_DEVICE TokenRange all_tokens() const {
+    const Topology& topology = channel.topology();
+    return {0, topology.most_sources * tile.tokens, 0, topology.node_size};
   }
-  JAX_EP_DEVICE Section own_section(int index) const { return section(channel.own(), index); }
 
-  // Sends the tokens that are `wanted(i)` to rank `to` as one message, with no gaps between them.
-  // `fill()` writes their rows into `outbox`, once its header is there.
-  template <class Wanted, class Fill>
-  JAX_EP_DEVICE void put_tile(int to, Section target, Section outbox, Wanted wanted,
-                              Fill fill) const {
-    const int count = block_scan<1>(
-        tile.tokens, [&](int i) { return int{outbox.place(i) = wanted(i)}; },
-        [&](int i, int before) { outbox.place(i) *= before + 1; });
-    Block::sync();
-    fill();
-    const int64_t bytes = kHeaderBytes + count * tile.bytes;
-    put_message(channel, kTile, number, to, target.base, outbox.base, bytes);
+  JAX_EP_DEVICE Section inbox(int link) const {
+    return {channel.inbox(channel.own(), link, message)};
+  }
+  JAX_EP_DEVICE Section outbox(int link) const { return {channel.outbox(link, message)}; }
+
+  // Empties the outboxes. A barrier must follow.
+  JAX_EP_DEVICE void clear_outboxes() const {
+    block_for(channel.topology().links, [&](int link) { channel.state().outbox_rows[link] = 0; });
+  }
+  // Gives token `i` the next place in an outbox, or marks it as absent. Returns its row or null.
+  // One thread calls it, once for each token. The receiver looks each token up, so the order in
+  // which the threads come does not matter.
+  JAX_EP_DEVICE std::byte* reserve(int link, int i, bool is_present) const {
+    const int place = is_present ? Atomics::increment(&channel.state().outbox_rows[link]) : 0;
+    outbox(link).place(i, tile) = place;
+    return is_present ? outbox(link).row(place, tile) : nullptr;
+  }
+  // Sends the outbox of each link for which `is_filled(link)`, and only a signal on the others.
+  template <class IsFilled>
+  JAX_EP_DEVICE void post_outboxes(IsFilled is_filled) const {
+    post_messages(channel, message, [&](int link) {
+      const int rows = tile.bytes ? channel.state().outbox_rows[link] : 0;
+      return Payload{inbox(channel.topology().link[link].index_there).base, outbox(link).base,
+                     is_filled(link) ? tile.rows_at() + rows * tile.bytes : 0};
+    });
   }
 };
 
-// Makes step `number` of a call, which moves the channel's tile `index`.
-JAX_EP_DEVICE Step make_step(const Channel& channel, const ChannelTokens& tokens,
-                             const Tiling& tiling, int index, int number) {
-  return {channel, tokens, tiling.tile(tokens, index), number, tiling.section_bytes()};
+// Returns the tiling for this epoch.
+JAX_EP_DEVICE Tiling tiling_in_force(const Channel& channel, const Tiling& tiling) {
+  return channel.spans_nodes() ? tiling.within(channel.state().section_bytes) : tiling;
 }
 
-// Calls `use(index in the channel's scalars, index in a [T, K] array)` for the channel's choices.
+// Calls `use(index among the channel's choices, index in a [T, K] array)` for each of them.
 template <class Use>
 JAX_EP_DEVICE void for_each_choice(const ChannelTokens& tokens, int top_k, Use use) {
   block_for(tokens.size * top_k, [&](int i) { use(i, tokens.choice(i, top_k)); });
-}
-
-// Publishes the router weights of the channel's tokens, as part of step 0. Only a token's owner has
-// them, and the ranks that hold its rows need them.
-JAX_EP_DEVICE void scatter_weights(const Channel& channel, const ChannelTokens& tokens, int top_k,
-                                   const float* weights) {
-  if (channel.layout().ranks == 1) return;
-  float* own = channel.weights(channel.own(), 0);
-  for_each_choice(tokens, top_k, [&](int i, int choice) { own[i] = weights[choice]; });
-  for_each_forwarder(channel, [&](int, int forwarder, int source) {
-    const int64_t bytes = sizeof(float) * tokens.size * top_k;
-    put_message(channel, kWeights, 0, forwarder, channel.weights(channel.own(), source), own,
-                bytes);
-  });
 }
 
 }  // namespace jax_ep

@@ -55,10 +55,12 @@ class EntryBarrier {
 
   // Waits for the other ranks, and sets `result_` to the maximum. Returns false on a fault.
   JAX_EP_DEVICE bool meet() {
-    const Channel channel(comm_, 0, call_.fingerprint);
-    if (!begin_call(channel, false)) return false;
-    if (Block::thread() == 0) Atomics::store_release(&progress_.entered, number_);
-    if (!exchange_max(channel, call_.value ? *call_.value : 0, result_)) return false;
+    Channel channel(comm_, 0, call_.fingerprint);
+    const bool has_met = run_call(channel, nullptr, [&] {
+      if (Block::thread() == 0) Atomics::store_release(&progress_.entered, number_);
+      return exchange_max(channel, call_.value ? *call_.value : 0, result_);
+    });
+    if (!has_met) return false;
     const bool some_plan_failed = Block::thread() == 0 && !call_.result && result_ > 0;
     if (some_plan_failed && change_fault(control_, FaultKind::kNone, FaultKind::kSkipped)) {
       Atomics::store_release(&progress_.skips, progress_.skips + 1);

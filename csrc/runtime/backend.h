@@ -65,12 +65,10 @@ extern const bool kIsAsynchronous;
 void entry_barrier(const Comm& comm, const MaxCall& call, Stream stream);
 void all_reduce_max(const Comm& comm, const MaxCall& call, Stream stream);
 void small_plan(const Comm& comm, const PlanCall& call, Stream stream);
-// `count_choices` runs phase 1 of ops/large_plan.h, and `finish_plan` phases 2 and 3.
-void count_choices(const Comm& comm, const PlanCall& call, Stream stream);
-void finish_plan(const Comm& comm, const PlanCall& call, Stream stream);
+void large_plan(const Comm& comm, const PlanCall& call, Stream stream);
 // Unless `small.channels` is 0, the same launch also makes the small plan `small`.
-void dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small, Part part,
-              Stream stream);
+void dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small, Stream stream);
 void combine(const Comm& comm, const CombineCall& call, Stream stream);
+void direct_combine(const Comm& comm, const CombineCall& call, Stream stream);
 
 }  // namespace jax_ep::backend

@@ -85,16 +85,18 @@ void Endpoint::describe_epoch(const EpochConfig& config, Epoch& epoch) {
   Topology& topology = epoch.topology;
   topology.describe(config.nodes, config.rank);
   const Extent& extent = layout().extent;
-  if (topology.sources > extent.sources || topology.sources * topology.node_size > extent.inboxes) {
-    throw std::runtime_error("too few ranks of this node are left to forward for the others");
+  if (topology.most_sources > extent.sources ||
+      topology.most_links > extent.links_after_exclusion) {
+    throw std::runtime_error("too few ranks of a node are left to forward for the others");
   }
+  epoch.section_bytes = layout().section_bytes(topology.most_links);
   // Only the ranks of this node are mapped, so no call can reach another node's memory.
   for (int i = 0; i < topology.node_size; ++i) {
-    topology.routes[topology.neighbours[i]].buffer = reach(topology.neighbours[i]);
+    topology.routes[topology.neighbour(i)].buffer = reach(topology.neighbour(i));
   }
   for (int peer = 0; peer < layout().ranks; ++peer) {
     topology.routes[peer].buffer = topology.routes[topology.routes[peer].via].buffer;
-    topology.processes[peer] = config.processes.at(peer);
+    epoch.processes[peer] = config.processes.at(peer);
   }
   std::vector<const Rendezvous*> local_peers;
   for (int peer = 0; peer < layout().ranks; ++peer) {

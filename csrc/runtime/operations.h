@@ -16,20 +16,36 @@ inline void all_reduce_max(const Comm& comm, const MaxCall& call, backend::Strea
   (comm.layout.recovers ? backend::entry_barrier : backend::all_reduce_max)(comm, call, stream);
 }
 
+inline void launch_plan(const Comm& comm, PlanCall call, backend::Stream stream) {
+  if (!call.channels) return backend::large_plan(comm, call, stream);
+  set_tiling(comm.layout, call);
+  backend::small_plan(comm, call, stream);
+}
+
+// Unless `small.channels` is 0, the same launch also makes the small plan `small`.
+inline void launch_dispatch(const Comm& comm, DispatchCall call, PlanCall small,
+                            backend::Stream stream) {
+  set_tiling(comm.layout, call, small);
+  if (small.channels && call.tiling.slices > 1) {
+    small.channels = max(small.channels, call.routing.tokens * call.tiling.slices);
+  }
+  backend::dispatch(comm, call, small, stream);
+}
+
 inline void plan(const Comm& comm, const PlanCall& call, backend::Stream stream) {
   enter(comm, call.fingerprint, nullptr, stream);
-  if (call.channels) return backend::small_plan(comm, call, stream);
-  backend::count_choices(comm, call, stream);
-  backend::finish_plan(comm, call, stream);
+  launch_plan(comm, call, stream);
 }
 
 inline void dispatch(const Comm& comm, const DispatchCall& call, backend::Stream stream) {
   enter(comm, call.fingerprint, call.routing.failed, stream);
-  backend::dispatch(comm, call, {}, Part::kWhole, stream);
+  launch_dispatch(comm, call, {}, stream);
 }
 
-inline void combine(const Comm& comm, const CombineCall& call, backend::Stream stream) {
+inline void combine(const Comm& comm, CombineCall call, backend::Stream stream) {
   enter(comm, call.fingerprint, call.routing.failed, stream);
+  if (set_direct_tiling(comm.layout, call)) return backend::direct_combine(comm, call, stream);
+  set_tiling(comm.layout, call);
   backend::combine(comm, call, stream);
 }
 
@@ -38,17 +54,8 @@ inline void plan_and_dispatch(const Comm& comm, PlanCall planning, DispatchCall 
   planning.fingerprint = moving.fingerprint =
       join_fingerprints("plan_and_dispatch", planning.fingerprint, moving.fingerprint);
   enter(comm, planning.fingerprint, nullptr, stream);
-  if (planning.channels) return backend::dispatch(comm, moving, planning, Part::kWhole, stream);
-  if (comm.layout.ranks == 1) {  // There is no peer to send the first tile ahead to.
-    plan(comm, planning, stream);
-    return dispatch(comm, moving, stream);
-  }
-  planning.fused = true;
-  planning.weighted = moving.weighted;
-  backend::count_choices(comm, planning, stream);
-  backend::dispatch(comm, moving, {}, Part::kFirstTile, stream);
-  backend::finish_plan(comm, planning, stream);
-  backend::dispatch(comm, moving, {}, Part::kRest, stream);
+  if (!planning.channels) launch_plan(comm, planning, stream);
+  launch_dispatch(comm, moving, planning, stream);
 }
 
 }  // namespace jax_ep

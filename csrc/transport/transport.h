@@ -10,24 +10,39 @@
 
 namespace jax_ep {
 
-// The device's side. Addresses are symmetric: they point into this rank's buffer, and `target` and
-// `signal` stand for the same offsets in the buffer of the rank `to`.
+// A copy of `bytes` from `source` to `target`, after which `increase` is added to `signal`.
+// Addresses are symmetric: they point into this rank's buffer, and `target` and `signal` stand for
+// the same offsets in the buffer of the rank `to`.
+struct Put {
+  static constexpr int kNowhere = -1;  // With this as `to`, nothing is sent.
+
+  int to;
+  void* target;
+  const void* source;
+  int64_t bytes;  // If it is 0, only the signal is sent, and the two addresses are not used.
+  uint64_t* signal;
+  uint64_t increase;
+};
+
+// The device's side.
 //
-// The protocol relies on one promise: once `test_signal` has seen the signal of a put, the data of
-// that put can be read. Different puts may arrive in any order.
+// The protocol relies on one promise: once `acquire_signal` has seen the signal of a put, the data
+// of that put can be read. Different puts may arrive in any order.
 struct Transport {
   // False in a module that is built for one node. The compiler then drops the code for the network.
   JAX_EP_DEVICE static bool is_available();
 
-  // Starts to copy `source` to `target`, and then to add `increase` to `signal`. The whole block
-  // calls it, and the copy sees the earlier writes of all its threads. It returns false if it can
-  // tell that the source is outside the buffer, where a NIC could not read it.
-  JAX_EP_DEVICE static bool put_with_signal(Control& control, int channel, int to, void* target,
-                                            const void* source, int64_t bytes, uint64_t* signal,
-                                            uint64_t increase);
+  // Starts `put(i)` for each i < count, side by side. The whole block calls it, and it begins with
+  // a barrier, so the copies see the earlier writes of all its threads. Any thread may call
+  // `put(i)`, and more than once. It returns -1, or the receiver of a put whose source it can tell
+  // to be outside the buffer, where a NIC could not read it.
+  template <class PutOf>
+  JAX_EP_DEVICE static int put_all(Control& control, int channel, int count, PutOf put);
 
-  // Whether the signal has reached `value`. One thread calls it, and it acts as an acquire.
-  JAX_EP_DEVICE static bool test_signal(uint64_t* signal, uint64_t value);
+  // Returns the signal's value, with no promise about its put's data. It is cheap enough to poll.
+  JAX_EP_DEVICE static uint64_t peek_signal(uint64_t* signal);
+  // One thread calls this after `peek_signal` has shown a put's signal, which is never 0.
+  JAX_EP_DEVICE static void acquire_signal(uint64_t* signal);
 };
 
 // What the host keeps for one rank's puts, if the transport needs anything there.

@@ -14,7 +14,7 @@ def test_each_float_type_and_rows_wider_than_the_buffers(backend):
     ids, weights = job.ids(9, 3, 16), job.normal(9, 3)
     ids[:, 4] = -1
     plan = oracle.plan(ids, 16, capacity=40)
-    kinds = [(jnp.bfloat16, (3000,)), (np.float16, (33,)), (np.float32, (2, 4))]
+    kinds = [(jnp.bfloat16, (12000,)), (np.float16, (33,)), (np.float32, (2, 4))]
     cases = [(job.rows(plan, *row, dtype=t), job.normal(9, *row, dtype=t)) for t, row in kinds]
 
     def sums(ids, weights, cases):

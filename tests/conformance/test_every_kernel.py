@@ -15,6 +15,8 @@ from tests.support import oracle
 from tests.support.job import AXIS, Job, from_all
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+# In one node, a combine of so few tokens has kernels of its own.
+FEW = 3
 # Small integers survive a cast with a power of two for a scale.
 FP8 = jax_ep.Fp8(block=32, scale="pow2")
 
@@ -53,12 +55,14 @@ def test_every_kernel_is_exact(native_backend):
             moved = [
                 every_way_to_move_rows(x.astype(t), rows.astype(t), weights, plan) for t in dtypes
             ]
-            return large.counts, most, moved
+            few = jax_ep.plan(ids[:FEW], num_experts=8, axis_name=AXIS, capacity=len(rows))
+            direct = [jax_ep.combine(rows.astype(t), few, weights[:FEW]) for t in dtypes]
+            return large.counts, most, moved, direct
 
         inputs = job.put((x.astype(np.float32), rows.astype(np.float32), weights, ids))
         function = job.jit(everything).lower(*inputs).compile()
         from_all()
-        counts, most, moved = job.get(function(*inputs))
+        counts, most, moved, direct = job.get(function(*inputs))
         jax_ep.check()
         job.assert_equal(counts, oracle.plan(ids, 600).fields["counts"])
         assert (most == wanted.fields["rows_needed"].max()).all()
@@ -71,7 +75,11 @@ def test_every_kernel_is_exact(native_backend):
             for found in (weighted, gradients[0]):
                 job.assert_within(found, oracle.dispatch(cast[0], wanted, weights).astype(float), 0)
             job.assert_within(gradients[1], oracle.weight_grads(*cast, wanted), 0)
+        few = oracle.plan(ids[:, :FEW], 8, wanted.capacity)
+        for found in direct:
+            job.assert_within(found, oracle.combine(rows, few, weights[:, :FEW]), 0)
 
+        has_direct = job.size > 1 and jax_ep.info().num_nodes == 1
         module = registry.connections[0].monitors[0].local_group.module
         if native_backend == "cuda":
             gpus = profile.record(lambda f=function, i=inputs: f(*i))
@@ -81,5 +89,7 @@ def test_every_kernel_is_exact(native_backend):
         jax_ep.finalize()
 
     if native_backend == "cuda":
+        assert sum("combine_direct" in name for name in names) == has_direct * len(DTYPES), names
         # `init` has run the proof of the links. A rank that is alone needs no entry barrier.
-        assert len(names) == len(kernels_in(module)) - 1 - (job.size == 1), sorted(names)
+        unused = 1 + (job.size == 1) + (not has_direct) * len(DTYPES)
+        assert len(names) == len(kernels_in(module)) - unused, sorted(names)

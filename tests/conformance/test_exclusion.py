@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jax_ep
+from jax_ep._src.layer import plans
 from jax_ep._src.primitives import maximum
 from jax_ep._src.recovery.monitor import RecoveryMonitor
 from tests.support.faults import Compiled, assert_close_but_for, fault, rank_of, wait_until, without
@@ -195,7 +196,7 @@ def test_moe_goes_on_in_several_rounds(native_backend):
     assert np.isnan(y[np.array(job.local) == 0]).all()
 
 
-def test_a_stall_while_moe_counts_its_rounds_costs_one_step(native_backend, monkeypatch):
+def test_a_stall_while_moe_counts_its_rounds_costs_one_step(native_backend, monkeypatch, request):
     """The last rank comes to the count after the others have timed out, and passes it alone."""
     job = Job(native_backend, timeout=1, on_timeout="exclude", ranks_per_node=None)
     x, _, weights = round_trip_inputs(job)
@@ -215,6 +216,9 @@ def test_a_stall_while_moe_counts_its_rounds_costs_one_step(native_backend, monk
         if len(monitor._faults()) == len(job.local):
             recover(monitor, is_settled)
 
+    # The count is traced once for each size, so another test's trace would have no stall.
+    plans.count_rounds.clear_cache()
+    request.addfinalizer(plans.count_rounds.clear_cache)
     monkeypatch.setattr(maximum, "over_group", late_maximum)
     monkeypatch.setattr(RecoveryMonitor, "_recover_if_due", recover_once_all_local_ranks_wait)
 

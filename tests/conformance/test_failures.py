@@ -248,6 +248,22 @@ def test_counts_that_pass_two_to_the_31_and_32(native_backend, monkeypatch, firs
         job.assert_close(job.get(function(*job.put(inputs))), dense_round_trip(*inputs))
 
 
+@pytest.mark.slow
+def test_more_steps_than_a_signal_can_count(native_backend, several_ranks):
+    """Its count wraps at 8,192, and a round trip is at least four steps on the only channel."""
+    job, trips = Job(native_backend, min(4, jax.device_count()), num_sms=1), 2100
+    x, ids, weights = round_trip_inputs(job, tokens=20)
+
+    def count_exact(x, ids, weights):
+        def is_exact(number):
+            inputs = x + number, (ids + number) % 8, weights + number % 3
+            return (round_trip(*inputs) == dense_round_trip(*inputs)).all()
+
+        return lax.map(is_exact, jnp.arange(trips)).sum()
+
+    assert (job.run(count_exact, np.round(x), ids, np.round(weights)) == trips).all()
+
+
 def test_a_compiled_function_outlives_finalize_and_the_same_init(backend):
     options = {"xla_gpu_graph_min_graph_size": 1} if backend == "cuda" else None
     job = Job(backend)

@@ -75,7 +75,7 @@ def test_each_dtype_block_scale_and_layout(backend):
 
 def test_rows_far_wider_than_the_buffers_in_the_batched_layout(backend):
     job = Job(backend, min(16, jax.device_count()), max_tokens=9, hidden=8)
-    formats = [(jnp.bfloat16, 2880, Fp8(128, "ue8m0", "packed")), (np.float32, 1501, Fp8(256))]
+    formats = [(jnp.bfloat16, 20160, Fp8(128, "ue8m0", "packed")), (np.float32, 7001, Fp8(256))]
     check_formats(job, job.ids(9, 3, 16), formats, num_experts=16, expert_capacity=12, align=2)
 
 

@@ -84,4 +84,4 @@ def test_results_are_wrong_if_the_nic_ignores_fences(mock_break, backend):
     was_exact = all(is_exact() for _ in range(10))
     mock_break(False, -1)
     assert not was_exact
-    jax_ep.include()  # A handshake that came late is a fault.
+    jax_ep.check()  # Nothing but the values shows it.

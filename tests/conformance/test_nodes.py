@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 import jax_ep
 from jax_ep._src.runtime import registry, status
 from tests.support import oracle
+from tests.support.faults import Disagreement
 from tests.support.job import (
     AXIS,
     Job,
@@ -116,3 +117,17 @@ def test_calls_of_every_size_use_every_queue_pair(backend, tokens):
         shares = [sum(by_channel[queue::4]) for queue in range(4)]
         assert min(shares) > 0.05 * sum(shares)
         assert by_queue == (shares if backend == "host" else [])
+
+
+@pytest.mark.parametrize("ranks_per_node", [2, 3])
+def test_ranks_in_different_calls_all_say_so_and_none_waits_for_the_deadline(
+    backend, ranks_per_node
+):
+    """The nodes have two ranks each, or three and one. A job of more processes has more nodes."""
+    ranks = max(4, jax.process_count())
+    job = Job(backend, ranks, ranks_per_node=ranks_per_node, num_sms=2, timeout=10)
+    calls = Disagreement(job)
+    # In the first two, each of two equal nodes has one rank in a dispatch and one in a combine.
+    for pattern in ("dccd", "dcdc", "ddcc", "cccd", "dwww", "cpdw"):
+        calls.assert_all_say_so((pattern * ranks)[:ranks])
+    job.check_round_trip()

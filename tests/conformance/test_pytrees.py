@@ -17,7 +17,7 @@ EIGHT = {"num_experts": 8}
 LEAVES = [
     (np.int16, 0),
     (np.int8, 3),
-    (jnp.bfloat16, 1024),
+    (jnp.bfloat16, 8192),
     (np.float32, 1),
     (jnp.float8_e4m3fn, 1501),
     (np.float16, 7),

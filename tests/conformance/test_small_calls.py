@@ -1,4 +1,4 @@
-"""Small calls take kernels of their own. Nothing but their time may show it."""
+"""Small calls take kernels of their own. Only their time and their bytes may show it."""
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,9 @@ from jax_ep._src.runtime import status
 from jax_ep._src.tools.bench import profile
 from tests.support import oracle
 from tests.support.job import AXIS, Job, round_trip, round_trip_inputs, send
+
+# A call of at most so many tokens in one node is tuned for latency.
+FEW_TOKENS = 16
 
 
 @pytest.mark.parametrize(
@@ -39,8 +42,14 @@ def test_channels_with_no_token_help_to_zero_and_stay_in_step(backend):
         job.assert_equal(rows, oracle.dispatch(x, plan, weights))
 
 
-@pytest.mark.parametrize("tokens", [3, 1100])
-def test_a_token_crosses_to_a_rank_once_each_way(backend, tokens):
+def visits(job, plan):
+    """How many tokens of other ranks have rows on this process's ranks, and how many rows."""
+    here = [(plan.rank == to) & (np.arange(job.size) != to)[:, None, None] for to in job.local]
+    return np.any(here, -1).sum(), np.sum(here)
+
+
+@pytest.mark.parametrize("tokens", [FEW_TOKENS, FEW_TOKENS + 1, 1100])
+def test_a_token_crosses_to_a_rank_once_each_way_but_few_return_row_by_row(backend, tokens):
     if backend == "xla" or backend.ranks_per_node:
         pytest.skip("needs kernels that count, and one node")
     job = Job(backend, min(8, jax.device_count()), max_tokens=1100)
@@ -48,9 +57,108 @@ def test_a_token_crosses_to_a_rank_once_each_way(backend, tokens):
     before = status.bytes_between_ranks()
     job.run(round_trip, x, ids, weights)
     moved = status.bytes_between_ranks() - before
-    rank = oracle.plan(ids, 8).rank
-    visits = [(rank == to).any(2) & (np.arange(job.size) != to)[:, None] for to in job.local]
-    assert moved == 2 * np.sum(visits) * x[0, 0].nbytes
+    sent, rows = visits(job, oracle.plan(ids, 8))
+    returned = rows if tokens <= FEW_TOKENS else sent
+    assert moved == (sent + returned) * x[0, 0].nbytes
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 2312), (3, 1031), (FEW_TOKENS, 520)])
+def test_a_combine_of_few_tokens_has_the_bits_of_the_usual_one(native_backend, tokens, width):
+    """Tokens that choose no expert make the call a usual one, and change no row.
+
+    Channels share the columns of a token in the first two sizes, and have two tokens in the last.
+    """
+    top_k, more = 10, FEW_TOKENS + 1 - tokens
+    job = Job(native_backend, min(8, jax.device_count()), hidden=4096, top_k=top_k, num_sms=8)
+    ids = job.rng.integers(-1, 9, (job.size, tokens, top_k), dtype=np.int32)
+    ids[:, :, -2:] = 0
+    options = {"num_experts": 8, "capacity": 6 * tokens}
+    wanted = oracle.plan(ids, **options)
+    assert wanted.fields["num_dropped"].any()
+    rows = job.rows(wanted, width, dtype=jnp.bfloat16)
+    weights = np.where(wanted.kept, job.normal(tokens, top_k), np.float32(np.nan))
+    few = {"ids": ids, "weights": weights, "addend": job.normal(tokens, width, dtype=rows.dtype)}
+    padding = [(0, 0), (0, more), (0, 0)]
+    usual = {name: np.pad(array, padding, constant_values=-1) for name, array in few.items()}
+    uses = [(), ("weights",), ("weights", "wire"), ("weights", "addend"), ("wire", "addend")]
+
+    def arguments(given, names):
+        return {name: (given | {"wire": jnp.float32})[name] for name in names}
+
+    def combines(rows, given):
+        plan = jax_ep.plan(given["ids"], axis_name=AXIS, **options)
+        return [jax_ep.combine(rows, plan, **arguments(given, names)) for names in uses]
+
+    before = status.bytes_between_ranks()
+    found = job.run(lambda rows, *both: [combines(rows, each) for each in both], rows, few, usual)
+    for names, direct, summed in zip(uses, *found, strict=True):
+        job.assert_combined(direct, rows, wanted, **arguments(few, names))
+        np.testing.assert_array_equal(direct.view(np.uint16), summed[:, :tokens].view(np.uint16))
+
+    # The bytes show that the two took different paths. They are counted in whole vectors.
+    if jax_ep.info().num_nodes == 1:
+        sums, single_rows = visits(job, wanted)
+        row, wide_row = (oracle.padded(size * width, 16) for size in (2, 4))
+        each = [single_rows * row + sums * (wide_row if "wire" in u else row) for u in uses]
+        assert status.bytes_between_ranks() - before == sum(each)
+
+
+@pytest.mark.parametrize(("tokens", "fused"), [(1, True), (3, False), (7, True)])
+def test_channels_that_share_the_columns_of_few_tokens_make_whole_rows(
+    native_backend, tokens, fused
+):
+    """A slice ends inside a leaf, and the last has a ragged block of FP8."""
+    job = Job(native_backend, min(8, jax.device_count()), hidden=4096, num_sms=16)
+    fp8, options = jax_ep.Fp8(block=32), {"num_experts": 8, "capacity": 6 * tokens, "align": 2}
+    ids, weights = job.ids(tokens, 4, 8), job.normal(tokens, 4)
+    x = job.normal(tokens, 3001, dtype=jnp.bfloat16)
+    leaves = [(np.float32, 700), (np.int8, 333), (np.uint16, 3, 517), (np.int32,)]
+    tree = [job.random_bits(dtype, tokens, *shape) for dtype, *shape in leaves]
+
+    def calls(tree, x, ids, weights):
+        return (
+            send(tree, ids, options, fused),
+            send(x, ids, options, fused, weights=weights),
+            send(x, ids, options, fused, wire=fp8, weights=weights),
+            send(x, ids, options, fused, quantize=fp8),
+        )
+
+    found, plans = zip(*job.run(calls, tree, x, ids, weights), strict=True)
+    copied, weighted, wired, quantized = found
+    wanted = oracle.plan(ids, **options)
+    for plan in plans:
+        job.assert_plan(plan, wanted)
+    for rows, leaf in zip(copied, tree, strict=True):
+        job.assert_equal(rows, oracle.dispatch(leaf, wanted))
+    job.assert_equal(weighted, oracle.dispatch(x, wanted, weights))
+    job.assert_equal(wired, oracle.dispatch(x, wanted, weights, fp8))
+    job.assert_same(quantized, oracle.dispatch_quantized(x, wanted, fp8))
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "row_bytes", "pushed"),
+    [(80, 4096, 64), (40, 8192, 20)],
+    ids=["128 KiB a channel", "a full section"],
+)
+def test_dispatches_on_both_sides_of_the_border_between_push_and_pull(
+    native_backend, max_tokens, row_bytes, pushed
+):
+    """The two kinds divide a slot in different ways, so they follow each other round the ring."""
+    sizes = {"max_tokens": max_tokens, "hidden": 2048, "top_k": 2, "num_sms": 2}
+    job = Job(native_backend, min(8, jax.device_count()), **sizes)
+    options = {"num_experts": 8, "capacity": 3 * max_tokens}
+    batches = [
+        (job.random_bits(np.uint8, tokens, row_bytes), job.ids(tokens, 2, 8))
+        for tokens in (pushed, pushed + 1, pushed, pushed, pushed + 1)
+    ]
+
+    def calls(batches):
+        return [send(x, ids, options, fused=i < 3) for i, (x, ids) in enumerate(batches)]
+
+    for (rows, found), (x, ids) in zip(job.run(calls, batches), batches, strict=True):
+        plan = oracle.plan(ids, **options)
+        job.assert_plan(found, plan)
+        job.assert_equal(rows, oracle.dispatch(x, plan))
 
 
 def test_a_small_round_trip_is_two_launches(backend):

@@ -107,17 +107,19 @@ def test_sums_are_taken_in_float32_and_a_float32_wire_leaves_them_unrounded(back
     job.assert_equal(job.run(there_and_back, x, ids, weights), np.full_like(x, 1.5))
 
 
-@pytest.mark.parametrize(("hidden", "wire"), [(3000, None), (3000, np.float32), (1501, None)])
+@pytest.mark.parametrize(("hidden", "wire"), [(12000, None), (12000, np.float32), (10001, None)])
 def test_rows_far_wider_than_the_buffers_take_several_passes(backend, hidden, wire):
     job = Job(backend, min(16, jax.device_count()), max_tokens=9, hidden=8)
     ids = job.ids(9, 3, 16)
-    job.check_everything(ids, hidden, jnp.bfloat16, wire, fused=wire is None, num_experts=16)
+    options = {"num_experts": 16, "capacity": 40}
+    job.check_everything(ids, hidden, jnp.bfloat16, wire, fused=wire is None, **options)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_many_tokens_go_round_the_rings_many_times(backend, fused):
-    job = Job(backend, max_tokens=1500, hidden=1, num_sms=3)
-    job.check_everything(job.ids(1500, 4, 24), 16, fused=fused, num_experts=24, capacity=6000)
+    """A step has at most 255 of a channel's tokens, and a ring at most four slots."""
+    job = Job(backend, max_tokens=4200, hidden=1, num_sms=2)
+    job.check_everything(job.ids(4200, 2, 24), 16, fused=fused, num_experts=24, capacity=8400)
 
 
 @pytest.mark.parametrize(("capacity", "align"), [(0, 1), (37, 1), (37, 8), (3, 4)])

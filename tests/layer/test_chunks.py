@@ -74,7 +74,8 @@ def matmul(w, rows, plan):
 @pytest.mark.parametrize("factor", [1.5, 4])
 def test_all_but_the_first_and_the_last_exchange_run_beside_experts(monkeypatch, factor):
     monkeypatch.setattr(api, "dispatch_start", numbered("dispatch", api.dispatch_start))
-    monkeypatch.setattr(api, "combine_start", numbered("combine", api.combine_start))
+    start_combine = numbered("combine", api.combine_as_planned_start)
+    monkeypatch.setattr(api, "combine_as_planned_start", start_combine)
     lowered = lowered_for_gpus(numbered("experts", matmul), chunks=3, capacity_factor=factor)
     forward = [[], *([f"experts{i}"] for i in (0, 1, 1, 2))]
     backward = [2 * names for names in reversed(forward)]  # For the rows and for the weights.

@@ -18,12 +18,11 @@ std::vector<int> Rank::nodes(int absent) const {
   return nodes;
 }
 
-void Rank::open(int row_bytes, bool recovers) {
-  constexpr int kChannels = 2, kTokens = 600, kTopK = 40;
+void Rank::open(const Limits& limits, bool recovers) {
   backend::describe(0);
-  const Layout layout = Layout::make(options.ranks, kChannels, kTokens, kTopK, row_bytes,
-                                     Extent::of({nodes(kNobody)}), recovers);
-  endpoint_ = &Endpoint::obtain((2 * row_bytes + recovers) * kMaxTestRanks + index, 0, layout);
+  const Layout layout = Layout::make(options.ranks, limits.channels, limits.tokens, limits.top_k,
+                                     limits.row_bytes, Extent::of({nodes(kNobody)}), recovers);
+  endpoint_ = &Endpoint::obtain((2 * limits.number + recovers) * kMaxTestRanks + index, 0, layout);
   connect();
 }
 

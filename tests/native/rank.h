@@ -23,13 +23,19 @@ struct Options {
   std::string flaw;            // Of the last rank's, for a sanitizer to find.
 };
 
-// All that the ranks tokens. It is mapped before they fork.
+// All that the ranks share. It is mapped before they fork.
 struct SharedState {
   std::atomic<int> arrivals, has_failed;
   struct {
     size_t size;
     char bytes[256];
   } values[kMaxTestRanks];
+};
+
+// What `init` would be given. Each of these has an endpoint of its own, by its `number`.
+struct Limits {
+  int number, row_bytes;
+  int channels = 2, tokens = 600, top_k = 40;
 };
 
 // Throws unless `holds`.
@@ -40,8 +46,8 @@ class Rank {
   Rank(const Options& options, SharedState& shared, int index)
       : options(options), index(index), shared_(shared) {}
 
-  // Takes the endpoint whose buffers are made for rows of `row_bytes`, and connects it.
-  void open(int row_bytes, bool recovers = false);
+  // Takes the endpoint whose buffers are made for those limits, and connects it.
+  void open(const Limits& limits, bool recovers = false);
   // Both are for all ranks, and begin an epoch without the rank `absent`. `next_epoch` leaves it to
   // the caller to connect or resume.
   void connect(int absent = kNobody, double timeout_seconds = 0);

@@ -12,14 +12,26 @@ namespace {
 
 constexpr Element kBf16 = Element::kBfloat16, kF16 = Element::kFloat16, kF32 = Element::kFloat32;
 
-// The buffers are made for rows of these widths. With the first, a section holds 2 KiB.
-constexpr int kNarrow = 8, kRoomy = 10'000;
+constexpr Limits kNarrow{0, 8}, kRoomy{1, 10'000};
+// A section holds 2 KiB.
+constexpr Limits kTight{2, 8, 2, 30, 2};
+// A few tokens have several channels each.
+constexpr Limits kManyChannels{3, 10'000, 6, 64, 10};
 
-constexpr Shape kSmall{7, 3, 10, 32, 2};
+// In one node, the first is few enough tokens for a direct combine, and the second is not.
+constexpr Shape kSmall{7, 3, 10, 32, 2}, kMedium{kFewTokens + 1, 2, 10, 36, 2};
 // One is large for its experts, and the other has two pieces.
 constexpr Shape kManyExperts{5, 4, 700, 40}, kManyChoices{521, 8, 11, 4500, 4};
 
 constexpr double kShortSeconds = 0.1;
+
+// Ranks that disagree about a width may push to the same bytes of a slot. Its owner finds the
+// mismatch and never reads them, but TSan would object. So it gets a width that pads like 11.
+#ifdef __SANITIZE_THREAD__
+constexpr int kOtherWidth = 12;
+#else
+constexpr int kOtherWidth = 900;
+#endif
 
 void round_trip(Rank& rank, const Shape& shape, int seed) {
   Trip trip(rank, shape, seed);
@@ -59,7 +71,7 @@ void plans(Rank& rank) {
 
 void kernels(Rank& rank) {
   rank.open(kRoomy);
-  Trip trip(rank, kSmall, 1);
+  Trip trip(rank, kMedium, 1);
   trip.plan();
   trip.copy({256});
   trip.copy({1, 48, 7, 4, 9001, 2, 16, 24});
@@ -68,27 +80,78 @@ void kernels(Rank& rank) {
     for (const int width : {37, 256}) every_kernel(trip, element, width);
   }
   every_kernel(trip, kBf16, 2312);
+  trip.expect_paths(kPushes | kUsualCombine);
+  trip.copy({15'000});
+  trip.expect_paths(kPulls);
+}
+
+// A token has more choices than a warp of the direct combine loads at once.
+void few_tokens(Rank& rank) {
+  rank.open(kManyChannels);
+  Trip whole(rank, {kFewTokens, 10, 7, 90}, 1);
+  whole.plan();
+  for (const Element element : {kBf16, kF16, kF32}) {
+    whole.combine(element, 37, kWeighted | kFloatWire);
+    whole.combine(element, 264, kWeighted | kWithAddend);
+    whole.expect_paths(kDirectCombine);
+  }
+  for (const int tokens : {1, 3}) {
+    Trip sliced(rank, {tokens, 3, 7, 4 * tokens}, tokens);
+    sliced.copy({1, 2100, 7, 1500}, kFused);
+    sliced.expect_paths(kSlices | kPushes);
+    every_kernel(sliced, tokens == 1 ? kF32 : kBf16, tokens == 1 ? 1031 : 2312);
+    sliced.expect_paths(kSlices | kSlicedCombine);
+    Trip(rank, {tokens, 3, 7, 4 * tokens}, 4).dispatch(kF16, 2050, kFused | kQuantized, 32);
+  }
+}
+
+// The weights travel with a plan alone, with pushed, sliced and pulled tokens, and beside those of
+// a weighted dispatch.
+void planned_weights(Rank& rank) {
+  for (const Limits& limits : {kManyChannels, kTight}) {
+    if (limits.number == kTight.number) rank.close();
+    rank.open(limits);
+    for (const Shape& shape : {Shape{1, 2, 5, 4}, kMedium}) {
+      for (const int flags : {0, int{kFused}, kFused | kWeighted}) {
+        Trip trip(rank, shape, flags);
+        trip.attach_weights();
+        if (!flags) trip.plan();
+        if (flags & kWeighted) {
+          trip.dispatch(kF32, 600, flags);
+        } else {
+          trip.copy({2400}, flags);
+        }
+        trip.combine(kBf16, 40, kPlannedWeights);
+        trip.combine(kBf16, 40, kPlannedWeights, 32);
+      }
+    }
+  }
 }
 
 // Rows that are wider than a section, and more steps than there are slots.
 void steps(Rank& rank) {
-  rank.open(kNarrow);
+  rank.open(kTight);
   Trip wide(rank, {3, 2, 5, 12}, 1);
-  wide.copy({2100, 5, 2048}, kFused);
-  every_kernel(wide, kF16, 2051);
+  wide.copy({5100, 5, 2048}, kFused);
+  every_kernel(wide, kF16, 4099);
+  wide.expect_paths(kPasses | kUsualCombine);
   Trip many(rank, {29, 2, 600, 70}, 2);
-  many.copy({1024}, kFused);
-  many.dispatch(kF32, 256, kWeighted | kWeightGrads);
+  many.copy({2048}, kFused);
+  many.dispatch(kF32, 512, kWeighted | kWeightGrads);
   many.combine(kF32, 256, kWeighted);
+  many.expect_paths(kPulls | kLapsTheRing | kUsualCombine);
 }
 
 void corruption(Rank& rank) {
   rank.open(kNarrow);
   for (const bool batched : {false, true}) {
-    Trip trip(rank, {9, 4, 12, 24, 1, batched}, batched);
-    trip.corrupt();
-    trip.copy({33, 512});
-    every_kernel(trip, batched ? kF32 : kBf16, batched ? 64 : 37);
+    for (const int tokens : {1, 9, kFewTokens + 1}) {
+      Trip trip(rank, {tokens, 4, 12, 24, 1, batched}, batched);
+      trip.corrupt();
+      trip.copy({33, tokens == 1 ? 2048 : 512});
+      every_kernel(trip, batched ? kF32 : kBf16, batched ? 64 : 37);
+      trip.expect_paths(tokens > kFewTokens ? kUsualCombine : kDirectCombine);
+    }
   }
   round_trip(rank, kSmall, 2);
 }
@@ -126,23 +189,34 @@ void faults(Rank& rank) {
     trip.dispatch(kF32, 5, kWeighted | kWeightGrads);
     trip.combine(kBf16, 11);
   }
-  rank.connect();
-  Trip trip(rank, kSmall, 2);
-  trip.plan();
-  trip.outcome = Outcome::kPoisoned;
-  trip.combine(kBf16, rank.index == rank.last() ? 900 : 11);
-  expect_fault(rank, {FaultKind::kMismatch});
+  for (const Shape& shape : {kSmall, kMedium}) {
+    rank.connect();
+    Trip trip(rank, shape, 2);
+    trip.plan();
+    trip.outcome = Outcome::kPoisoned;
+    trip.combine(kBf16, rank.index == rank.last() ? kOtherWidth : 11);
+    expect_fault(rank, {FaultKind::kMismatch});
+  }
   rank.connect();
   round_trip(rank, kSmall, 3);
 }
 
 void exclusion(Rank& rank) {
   rank.open(kNarrow);
-  Trip earlier(rank, kSmall, 1);
-  earlier.plan();
+  Trip few(rank, kSmall, 1), more(rank, kMedium, 1);
+  more.attach_weights();
+  few.plan();
+  more.plan();
   rank.connect(rank.last());
-  earlier.dispatch(kBf16, 11, kWeighted | kWeightGrads);
-  earlier.combine(kBf16, 11, kWeighted);
+  for (Trip* earlier : {&few, &more}) {
+    earlier->dispatch(kBf16, 11, kWeighted | kWeightGrads);
+    earlier->combine(kBf16, 11, kWeighted);
+  }
+  more.combine(kBf16, 11, kPlannedWeights);
+  Trip later(rank, kMedium, 5);
+  later.attach_weights();
+  later.copy({22}, kFused);
+  later.combine(kBf16, 11, kPlannedWeights);
   round_trip(rank, kSmall, 2);
   round_trip(rank, kManyExperts, 3);
   rank.connect();
@@ -284,6 +358,8 @@ void stall(Rank& rank) {
 const std::vector<Scene>& scenes() {
   static const std::vector<Scene> all{{"plans", plans, 1},
                                       {"kernels", kernels, 1},
+                                      {"few-tokens", few_tokens, 1},
+                                      {"planned-weights", planned_weights, 1},
                                       {"steps", steps, 1},
                                       {"corruption", corruption, 1},
                                       {"wrong-mesh", wrong_mesh, 1},

@@ -1,5 +1,7 @@
 #include "tests/native/trip.h"
 
+#include <utility>
+
 #include "csrc/host/formats.h"
 #include "csrc/runtime/operations.h"
 
@@ -67,6 +69,11 @@ Trip::Trip(Rank& rank, const Shape& asked, int seed)
   plan_.channels = small_plan_channels(rank.layout(), plan_);
 }
 
+void Trip::attach_weights() {
+  plan_.weights = arena_.put(weights());
+  plan_.routing.weight_of = arena_.make<float>(model_.choices.size());
+}
+
 void Trip::plan() {
   rank_.call([&](const Comm& comm, auto stream) { jax_ep::plan(comm, plan_, stream); });
   check_plan();
@@ -95,6 +102,13 @@ void Trip::check_plan() const {
   expect_equal(get(plan_.num_dropped, 1), {dropped}, "num_dropped");
   expect_equal(get(plan_.num_invalid, 1), {invalid}, "num_invalid");
   expect_equal(get(plan_.num_excluded, 1), {excluded}, "num_excluded");
+  if (!plan_.routing.weight_of) return;
+  Floats weight_of;
+  for (const Choice& choice : model_.choices) {
+    const bool is_lost = choice.source == rank_.absent;
+    weight_of.push_back(is_lost ? 0 : model_.weight(choice.source, choice.token, choice.k));
+  }
+  expect_equal(get(plan_.routing.weight_of, weight_of.size()), weight_of, "weight_of");
 }
 
 void Trip::copy(const std::vector<int>& widths, int flags) {
@@ -176,12 +190,15 @@ void Trip::combine(Element element, int width, int flags, int fp8_block) {
   call.wire = flags & kFloatWire ? Element::kFloat32 : element;
   call.fp8 = {fp8_block, true};
   call.width = width;
-  call.weighted = flags & kWeighted;
+  call.weighted = flags & (kWeighted | kPlannedWeights);
   call.rows = arena.put(make(element, kRow, shape_.capacity, width));
   if (call.weighted) call.weights = arena.put(weights());
+  if (flags & kPlannedWeights) call.weight_of = plan_.routing.weight_of;
+  call.gathers_weights = call.weighted && !call.weight_of && rank_.options.ranks > 1;
+  if (call.gathers_weights) call.weight_of = arena.make<float>(model_.choices.size());
   if (flags & kWithAddend) call.addend = arena.put(make(element, kAddend, shape_.tokens, width));
   call.y = arena.make<std::byte>(y.size() * size_of(element));
-  call.tiling = tiling_of(rank_.layout(), call);
+  note_paths(call);
   rank_.call([&](const Comm& comm, auto stream) { jax_ep::combine(comm, call, stream); });
 
   if (!is_compared(call.y, y.size() * size_of(element))) return;
@@ -194,6 +211,25 @@ void Trip::combine(Element element, int width, int flags, int fp8_block) {
       y[token * width + h] += weight * model_.value(kRow, rank, row, h);
   }
   expect_equal(get_floats(element, call.y, y.size()), y, "y");
+}
+
+void Trip::note_paths(DispatchCall call, int flags) {
+  set_tiling(rank_.layout(), call, flags & kFused ? plan_ : PlanCall{});
+  const Tiling& tiling = call.tiling;
+  paths_ |= tiling.pushed_bytes ? kPushes : kPulls;
+  if (tiling.passes > 1) paths_ |= tiling.slices > 1 ? kSlices : kPasses;
+  if (tiling.size({rank_.layout(), 0, shape_.tokens}) > kNodeSlots) paths_ |= kLapsTheRing;
+}
+
+void Trip::note_paths(CombineCall call) {
+  const bool is_direct = set_direct_tiling(rank_.layout(), call);
+  paths_ |= !is_direct ? kUsualCombine : call.tiling.slices > 1 ? kSlicedCombine : kDirectCombine;
+}
+
+void Trip::expect_paths(int paths) {
+  const int missing = paths & ~std::exchange(paths_, 0);
+  if (rank_.layout().ranks == 1 || rank_.layout().extent.nodes > 1) return;
+  expect(!missing, "calls that take the paths " + std::to_string(missing));
 }
 
 void Trip::corrupt() {
@@ -243,7 +279,7 @@ void Trip::add_leaf(DispatchCall& call, Arena& arena, int64_t row_bytes) const {
 
 void Trip::run(DispatchCall& call, int flags) {
   call.fingerprint = make_fingerprint({"dispatch", {{"width", call.width}}});
-  call.tiling = tiling_of(rank_.layout(), call);
+  note_paths(call, flags);
   rank_.call([&](const Comm& comm, auto stream) {
     flags& kFused ? plan_and_dispatch(comm, plan_, call, stream)
                   : jax_ep::dispatch(comm, call, stream);

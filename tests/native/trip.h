@@ -19,17 +19,36 @@ enum Flags : int {
   kFused = 16,  // The dispatch makes the plan.
   kFloatWire = 32,
   kWithAddend = 64,
+  kPlannedWeights = 128,  // The combine reads those of `Trip::attach_weights`.
+};
+
+// The ways that the library chooses between, from a call's sizes.
+enum Paths : int {
+  kPushes = 1,
+  kPulls = 2,
+  kSlices = 4,
+  kPasses = 8,  // One channel moves a row in several steps.
+  kLapsTheRing = 16,
+  kDirectCombine = 32,
+  kSlicedCombine = 64,
+  kUsualCombine = 128,
 };
 
 class Trip {
  public:
   Trip(Rank& rank, const Shape& shape, int seed);
 
+  // The router weights will travel with the ids. The plan must be a small one.
+  void attach_weights();
   void plan();
   // Leaves of so many bytes a token.
   void copy(const std::vector<int>& widths, int flags = 0);
   void dispatch(Element element, int width, int flags, int fp8_block = 0);
   void combine(Element element, int width, int flags = 0, int fp8_block = 0);
+
+  // In one node of several ranks, the calls since the last such check must have taken all those
+  // paths. So a scene notices when a change of the library's borders takes its purpose away.
+  void expect_paths(int paths);
 
   // Fills the plan with random numbers, both near its bounds and far from them.
   void corrupt();
@@ -45,6 +64,8 @@ class Trip {
   DispatchCall begin_dispatch(Element element, int flags) const;
   void add_leaf(DispatchCall& call, Arena& arena, int64_t row_bytes) const;
   void run(DispatchCall& call, int flags);
+  void note_paths(DispatchCall call, int flags);
+  void note_paths(CombineCall call);
   Bytes make(Element element, Salt salt, int rows, int width) const;
   Floats weights() const;
   bool arrives(const Choice& choice) const;
@@ -57,6 +78,7 @@ class Trip {
   const Shape& shape_;
   Arena arena_;
   PlanCall plan_{};
+  int paths_ = 0;
 };
 
 }  // namespace driver

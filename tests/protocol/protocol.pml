@@ -1,334 +1,337 @@
-/* The signalling and buffer reuse of one channel, for Spin. tests/protocol/test_protocol_model.py runs it.
+/* The signals and buffer reuse of one channel, for Spin. test_protocol_model.py runs it.
+ * Most inlines have the names of the functions in csrc/protocol/ and csrc/ops/ that they model.
  *
- * Modelled: ranks in nodes, all making the same calls; the phases of scatter and reduce steps;
- * the ring of slots; the areas that alternate with a call's parity; and puts with a signal, which
- * land at any later time and in any order.
- *
- * Checked: no deadlock; every read sees its own stamp; a put's source is intact until the put
- * lands; no signal word moves backwards, or has two puts on their way to it.
+ * Checked: no deadlock; every read sees the data that was meant for it; a put's source is intact
+ * until the put lands; and a wait for a message sees that message's own signal.
  *
  * Abstracted away:
- * - Data is the stamp (step + 1) that it goes with. Dispatch and combine cut up a slot differently,
- *   so a write to a slot is taken to destroy all that other steps have left anywhere in it.
- * - Memory is sequentially consistent and a team is one thread. There are no faults or deadlines.
- * - An action is atomic. It is waits, then accesses, then signals, and never an access after a
- *   signal. So it can be as early as its first access or as late as its last, and hides no race.
- * - A put reads its source, lands and signals at one instant, and a rank signals its whole node at
- *   one instant. A signal that comes sooner only allows more, and a waiter may always be slow.
- * - With ONE_SLOW_LINK, the puts from one rank to one other take time and the rest land at once.
- *   Every link is tried. A race is between two accesses, and only one of them has to be late.
+ * - Data is a stamp: the number of its step or message, plus 1. Each call divides a slot of the
+ *   node ring in its own way, so a write destroys all that other steps have left in that slot.
+ * - Memory is sequentially consistent, and a block is one thread. Counts do not wrap. All ranks
+ *   make the same calls, so there are no fingerprints, faults or deadlines.
+ * - A rank runs without interruption from one signal to the next, unless it has to wait. That hides
+ *   no race: the others cannot tell how far it has come, and the run can be as early or as late as
+ *   any access in it.
+ * - Every put does its worst. It destroys its target as soon as it is posted, but reads its source
+ *   and lands only when the receiver's wait for it ends. That covers all delays and all orders.
  *
  * A file that includes this one defines:
  *   RANKS, NODES, NODE_OF  such as 3, 2 and 0, 0, 1. At most 4 ranks.
- *   PROGRAM                such as add(PLAN); add(COMBINE + WEIGHTED + 7). Under 255 steps in all.
- *   ONE_SLOW_LINK          0 or 1.
- * The mutants are -DBARE_SIGNAL, -DONE_SLOT_FEWER, -DONE_TILE_WORD and -DNO_SIDE_PARITY.
+ *   CALLS, PROGRAM         such as 2 and program[0] = LARGE_PLAN + 1; program[1] = COMBINE + 3.
+ * Each name that an #ifdef or #ifndef tests is a mutant.
  */
 
 /* A call is a sum of these and its number of tiles. */
-#define DISPATCH 0
-#define COMBINE 16
-#define WEIGHTED 32 /* Its side data is router weights, or a small plan. */
-#define WITH_GRADS 64   /* A dispatch that returns weight gradients. */
-#define PLANNED 128 /* Channel 0 of a dispatch with a large plan, which it reads before step 1. */
-#define PLAN 32     /* Side data and no tiles. */
-#define has_side is(WEIGHTED + PLANNED)
-#define is(flag) (call & (flag))
-#define tiles (call % 16)
-#define scatters_tiles (tiles > 0 && !is(COMBINE))
+#define PULLED 0      /* A dispatch, a small plan or a maximum. */
+#define PUSHED 8      /* The same, pushed, or a direct combine. It needs one node and one tile. */
+#define LARGE_PLAN 16 /* It has one tile. */
+#define WITH_GRADS 32 /* The dispatch returns weight gradients. */
+#define COMBINE 64
+#define WEIGHTED 128  /* The combine scatters its weights first. */
+#define SPLIT 256     /* Its tiles have two tokens, and a step has room for one. */
+#define is(flag) (program[call] & (flag))
 
-#if NODES > 1
-#define LAG 1
+#ifdef ONE_NODE_SLOT_FEWER
+#define NODE_SLOTS 3
 #else
-#define LAG 0
+#define NODE_SLOTS 4
 #endif
-#ifdef ONE_SLOT_FEWER
-#define SLOTS (2 * LAG + 3)
+#ifdef ONE_LINK_SLOT_FEWER
+#define LINK_SLOTS 2
 #else
-#define SLOTS (2 * LAG + 4)
+#define LINK_SLOTS 3
 #endif
-
-/* Messages go in boxes: one for each parity, or for a tile one for each slot. */
-#define HANDSHAKE 0
-#define SIDE 2
-#define GRADS 4
-#define TILE 6
-#define BOXES 12
-#define box_for(message) (message + (message == TILE -> step % SLOTS : parity))
-#ifdef ONE_TILE_WORD
-#define word_of(box) (box < TILE -> box : TILE)
+#ifdef ONE_SIGNAL_WORD
+#define WORDS 1
 #else
-#define word_of(box) (box)
+#define WORDS 2
 #endif
-#ifdef NO_SIDE_PARITY
-#define area_of(box) (box == SIDE + 1 -> SIDE : box)
+#ifdef NO_PARITY
+#define parity 0
 #else
-#define area_of(box) (box)
+#define parity (call % 2)
 #endif
 
 #define each(rank) for (rank : 0 .. RANKS - 1)
-#define all(test) (test(0) && test(1 % RANKS) && test(2 % RANKS) && test(3 % RANKS))
+#define all(test, n) (test(0, n) && test(1 % RANKS, n) && test(2 % RANKS, n) && test(3 % RANKS, n))
 #define when(condition, statement) if :: condition -> statement :: else fi
 #define pair(a, b) ((a) * RANKS + (b))
+
+/* The topology, which is constant once init has run. */
+hidden short program[CALLS];
+hidden byte node_of[RANKS] = {NODE_OF};
+hidden byte node_sizes[NODES], vias[RANKS * NODES];
+#define spans_nodes (NODES > 1)
+#define node_size node_sizes[node_of[me]]
+#define most_sources ((RANKS + node_size - 1) / node_size)
 #define via(rank, node) vias[(rank) * NODES + (node)]
 #define here(rank) via(rank, node_of[me])
 #define is_neighbour(rank) (rank != me && node_of[rank] == node_of[me])
 #define is_source(rank) (rank != me && here(rank) == me)
 #define is_forwarder(rank) (rank != me && via(me, node_of[rank]) == rank)
+#define is_link(rank) (is_source(rank) || is_forwarder(rank))
 
-/* An action is a phase or a part of one. Each rank's are listed beforehand, so that a rank's state
- * is only `next`, its place in the list. */
-mtype = { Done, Handshake, Share, Post, Stage, Relay, Meet, Receive, Send, Forward, Collect };
-#define FIELDS 6
-#define action actions[next]
-#define peer actions[next + 1]
-#define step actions[next + 2]
-#define call actions[next + 3]
-#define first actions[next + 4] /* The call's first step. */
-#define parity actions[next + 5]
-#define stamp (step + 1)
-#define is_first (step == first)
+/* These are scratch within a d_step. The last three give the assertions their names. */
+hidden byte r, sees_its_data, sees_its_signal, source_is_intact;
+#define check(name, condition) name = (condition); assert(name)
 
-/* Constant once init has run. */
-hidden byte node_of[RANKS] = {NODE_OF};
-hidden byte node_size[NODES], place[RANKS], vias[RANKS * NODES], program[255], calls;
-hidden byte actions[30000];
-/* Scratch within a d_step. The last three give the assertions their names. */
-hidden byte r, s, posted, sees_its_stamp, source_is_intact, word_moves_forward;
+/* A rendezvous ends the sender's atomic run, and so lets the other processes go first. */
+chan turn = [0] of { bit };
+active proctype Scheduler() { end: do :: turn ? _ od }
+#define yield turn ! 0
 
-/* Each rank's memory. A slot has a section for each pair of ranks: whom it is for, and who from. */
-typedef Slot { byte mark; unsigned sections : 16 }
-typedef WeightGrads { byte mark, writes }
-Slot slots[RANKS * SLOTS];
-WeightGrads grad_areas[RANKS * RANKS * 2];
-byte areas[RANKS * RANKS * TILE], words[RANKS * RANKS * BOXES], signalled[RANKS];
-#define slot(at, n) slots[(at) * SLOTS + (n) % SLOTS]
-#define grads(at, owner, copy) grad_areas[pair(at, owner) * 2 + (copy)]
-#define area(at, from, box) areas[pair(at, from) * TILE + area_of(box)]
-#define word(at, from, box) words[pair(at, from) * BOXES + word_of(box)]
-#define holds(at, n, to, from) \
-  (slot(at, n).mark == n + 1 && (slot(at, n).sections >> pair(to, from) & 1))
+/* ---- Within a node. Steps and messages are numbered from 0 in each phase of a call. ---- */
 
-#define expect(condition) sees_its_stamp = (condition); assert(sees_its_stamp)
+typedef Slot { short stamp; byte writers }
+Slot slots[RANKS * NODE_SLOTS];
+short signalled[RANKS];
+#define slot(at, n) slots[(at) * NODE_SLOTS + (steps + n) % NODE_SLOTS]
+#define step_stamp(n) (steps + n + 1)
 
-inline write(at, n, to, from) {
-  when(slot(at, n).mark != n + 1, slot(at, n).sections = 0);
-  slot(at, n).mark = n + 1;
-  slot(at, n).sections = slot(at, n).sections | 1 << pair(to, from)
+inline write_slot(at, n) {
+  when(slot(at, n).stamp != step_stamp(n), slot(at, n).writers = 0);
+  slot(at, n).stamp = step_stamp(n);
+  slot(at, n).writers = slot(at, n).writers | 1 << me
 }
 
-/* The network: the stamp of each put that is on its way, or 0. */
-byte flights[RANKS * RANKS * BOXES];
-bit is_slow[RANKS * RANKS];
-#define flight(from, to, box) flights[pair(from, to) * BOXES + box]
-
-inline land(from, to, box) {
-  s = flight(from, to, box);
-  flight(from, to, box) = 0;
-  if
-  :: box >= TILE -> source_is_intact = holds(from, s - 1, to, from); write(to, s - 1, to, from)
-  :: else ->
-     source_is_intact = s == (box < GRADS -> area(from, from, box) : grads(from, to, box % 2).mark);
-     area(to, from, box) = s
-  fi;
-  assert(source_is_intact);
-  word_moves_forward = word(to, from, box) <= s;
-  assert(word_moves_forward);
-  word(to, from, box) = s
+inline read_slot(at, n, writer) {
+  check(sees_its_data, slot(at, n).stamp == step_stamp(n) && (slot(at, n).writers >> writer & 1))
 }
 
-inline put(message, receiver) {
-  posted = box_for(message);
-  word_moves_forward = flight(me, receiver, posted) == 0;
-  assert(word_moves_forward);
-  flight(me, receiver, posted) = stamp;
-#ifdef BARE_SIGNAL
-  word(receiver, me, posted) = stamp; /* It has overtaken the data. */
+inline push(n) { d_step { each(r) { when(is_neighbour(r), write_slot(r, n)) }; skip } }
+inline read_pushed(n) { d_step { each(r) { when(is_neighbour(r), read_slot(me, n, r)) }; skip } }
+
+inline signal_node(n) { when(node_size > 1, signalled[me] = step_stamp(n); yield) }
+
+#define has_signalled(rank, n) (!is_neighbour(rank) || signalled[rank] >= step_stamp(n))
+inline wait_for_node(n) { all(has_signalled, n) }
+
+/* ---- Between nodes. A message goes from an outbox to the inbox of the same number. ---- */
+
+#define TILE(n) ((messages + n) % LINK_SLOTS)
+#define PLAN (3 + parity)
+#define GRADS (5 + parity)
+#define BARE 7 /* The message is only a signal, and nobody reads this box. */
+#define BOXES 8
+short inboxes[RANKS * RANKS * BOXES], outboxes[RANKS * RANKS * BOXES];
+#define inbox(at, from, box) inboxes[pair(at, from) * BOXES + box]
+#define outbox(at, to, box) outboxes[pair(at, to) * BOXES + box]
+#define stamp(n) (messages + n + 1)
+
+/* How many messages each rank has posted, and the boxes of the last four on each link. */
+short posted[RANKS];
+byte boxes[RANKS * RANKS * 4];
+#define box_of(from, to, n) boxes[pair(from, to) * 4 + stamp(n) % 4]
+
+/* What each phase sends to `rank`. */
+mtype = { Scattered, Totals, Gradients };
+#define scattered(n) (is(LARGE_PLAN) -> PLAN : TILE(n))
+#define payload(kind, rank, n) (kind == Scattered -> (is_forwarder(rank) -> scattered(n) : BARE) : \
+                                (is_source(rank) -> (kind == Totals -> TILE(n) : GRADS) : BARE))
+
+inline post_messages(n, kind) {
+  d_step {
+    each(r) {
+      when(is_link(r), box_of(me, r, n) = payload(kind, r, n); inbox(r, me, box_of(me, r, n)) = 0)
+    }
+    posted[me] = stamp(n)
+  }
+  yield
+}
+
+inline land(from, n) {
+  check(source_is_intact, outbox(from, me, box_of(from, me, n)) == stamp(n));
+#ifndef SIGNAL_BEFORE_DATA
+  inbox(me, from, box_of(from, me, n)) = stamp(n)
 #endif
-  when(!is_slow[pair(me, receiver)], land(me, receiver, posted))
 }
 
-#define may_land(box) :: flight(sender, target, box) -> chosen = box
-proctype Link(byte sender, target) {
-  byte chosen;
-end:
-  do
-  :: atomic {
-       if
-       may_land(0) may_land(1) may_land(2) may_land(3) may_land(4) may_land(5)
-       may_land(6) may_land(7) may_land(8) may_land(9) may_land(10) may_land(11)
-       fi;
-       d_step { land(sender, target, chosen); chosen = 0 }
-     }
-  od
-}
-
-/* What a rank waits for. */
-#define arrived(message, from) (word(me, from, box_for(message)) >= stamp)
-#define has_signalled(rank) (!is_neighbour(rank) || signalled[rank] >= stamp)
-#define has_sent(rank) (!is_source(rank) || (!scatters_tiles || arrived(TILE, rank)) && \
-  (!is_first || arrived(HANDSHAKE, rank) && (!has_side || arrived(SIDE, rank))))
-#define has_replied(rank) \
-  (!is_forwarder(rank) || (is(WITH_GRADS) -> arrived(GRADS, rank) : arrived(TILE, rank)))
-
-/* Weight gradients are zeroed with the stamp of the step that returns them, and their writes are
-   counted. */
-#define grads_stamp (first + tiles + 1)
-#define grads_of(owner) grads(here(owner), owner, parity)
-#define has_all_grads(owner) \
-  (grads_of(owner).mark == grads_stamp && grads_of(owner).writes == tiles * node_size[node_of[me]])
-
-/* Within a node, a call's fingerprint goes with its first signal. */
-inline signal_node() {
-  each(r) { when(is_first && is_neighbour(r), area(r, me, box_for(HANDSHAKE)) = stamp) }
-  word_moves_forward = signalled[me] < stamp;
-  assert(word_moves_forward);
-  signalled[me] = stamp
-}
-
-/* In every phase C, so from the first moment that the call may read side data until the last. */
-inline read_side() {
-  each(r) {
-    expect(!is_first || !is_neighbour(r) || area(me, r, box_for(HANDSHAKE)) == stamp);
-    expect(!has_side || area(here(r), r, box_for(SIDE)) == first + 1)
+#define has_posted(rank, n) (!is_link(rank) || posted[rank] >= stamp(n))
+inline wait_for_messages(n) {
+  d_step {
+    all(has_posted, n);
+    each(r) {
+      /* A later message on the same word could pass this one. */
+      check(sees_its_signal, !is_link(r) || posted[r] < stamp(n) + WORDS);
+      when(is_link(r) && box_of(r, me, n) != BARE, land(r, n))
+    }
+    skip
   }
 }
 
-/* A scatter step. Phase A is the first three of these, B is `relay` and C is `receive`. */
-inline announce(message) {
-  area(me, me, box_for(message)) = stamp;
-  each(r) { when(is_forwarder(r), put(message, r)) }
+inline advance(more_steps, more_messages) {
+  steps = steps + more_steps;
+  messages = messages + more_messages
 }
 
-inline post() { write(me, step, peer, me); put(TILE, peer) }
+/* ---- Weight gradients. Each tile adds 1 to an area, which so reaches its message's stamp. ---- */
 
-inline stage() {
-  write(me, step, me, me);
-  each(r) {
-    when(is_first && is(WITH_GRADS) && here(r) == me,
-         grads_of(r).mark = grads_stamp; grads_of(r).writes = 0)
+#define grads_of(owner) outbox(here(owner), owner, GRADS)
+
+inline clear_weight_grads() {
+  d_step { each(r) { when(here(r) == me, grads_of(r) = stamp(tiles) - tiles * node_size) }; skip }
+}
+
+inline collect_weight_grads() {
+  signal_node(0);
+  wait_for_node(0);
+  when(spans_nodes, post_messages(0, Gradients); wait_for_messages(0));
+  d_step {
+    each(r) { check(sees_its_data, !is_forwarder(r) || inbox(me, r, GRADS) == stamp(0)) }
+    check(sees_its_data, grads_of(me) == stamp(0))
   }
+  advance(1, 1)
 }
 
-inline relay() {
-  each(r) { expect(!is_first || !is_source(r) || area(me, r, box_for(HANDSHAKE)) == stamp) }
-  signal_node()
-}
+/* ---- Scatter. A large plan's own area is the inbox from the rank itself. ---- */
 
-inline receive() {
-  read_side();
-  each(r) {
-    expect(!scatters_tiles || holds(here(r), step, here(r), r));
-    when(is(WITH_GRADS), expect(grads_of(r).mark == grads_stamp); grads_of(r).writes++)
-  }
-}
-
-/* A reduce step. Phase A is `send`, B is `forward` for each source and C is `collect`. */
-inline send() {
-  each(r) { when(is(COMBINE) && here(r) != me, write(here(r), step, r, me)) }
-  signal_node()
-}
-
-inline forward() {
+inline stage(n) {
   if
-  :: is(WITH_GRADS) -> expect(has_all_grads(peer)); put(GRADS, peer)
-  :: else -> each(r) { expect(!is_neighbour(r) || holds(me, step, peer, r)) }; post()
+  :: is(PUSHED) -> push(n)
+  :: else ->
+     d_step {
+       each(r) { when(is_forwarder(r), outbox(me, r, scattered(n)) = stamp(n)) }
+       if :: is(LARGE_PLAN) -> inbox(me, me, PLAN) = stamp(n) :: else -> write_slot(me, n) fi
+     }
   fi
 }
 
-inline collect() {
-  read_side();
-  each(r) {
-    if
-    :: is(WITH_GRADS) ->
-       expect(has_all_grads(me) && (!is_forwarder(r) || area(me, r, box_for(GRADS)) == stamp))
-    :: else -> expect(!is_neighbour(r) && !is_forwarder(r) || holds(me, step, me, r))
-    fi
+inline receive(n) {
+  d_step {
+    each(r) {
+      if
+      :: is(LARGE_PLAN) || here(r) != r ->
+         check(sees_its_data, inbox(here(r), r, scattered(n)) == stamp(n))
+      :: else ->
+         when(is(PUSHED) && r != me, read_slot(me, n, r));
+         when(!is(PUSHED), read_slot(r, n, r))
+      fi;
+      when(is(WITH_GRADS), grads_of(r)++)
+    }
+    skip
   }
 }
 
-#define on(kind, ready, body) :: d_step { action == kind && ready -> body; next = next + FIELDS }
-proctype Rank(byte me; short next) {
+inline run_scatter() {
+  for (step : 0 .. tiles) {
+#ifdef SCATTER_WITHOUT_CREDIT
+    when(step < tiles, stage(step); post_messages(step, Scattered));
+    when(step > 0, wait_for_messages(step - 1); signal_node(step - 1); wait_for_node(step - 1));
+#else
+    when(spans_nodes && step > 0, wait_for_messages(step - 1); signal_node(step - 1));
+    when(step < tiles, stage(step));
+    when(step < tiles && !spans_nodes, signal_node(step));
+#ifndef CREDIT_WITHOUT_NODE
+    when(step > 0, wait_for_node(step - 1));
+#endif
+    when(spans_nodes && step < tiles, post_messages(step, Scattered));
+#ifdef CREDIT_WITHOUT_NODE
+    when(step > 0, wait_for_node(step - 1));
+#endif
+#endif
+    when(step > 0, receive(step - 1))
+  }
+  advance(tiles, tiles)
+}
+
+/* ---- Combine. A position is that of ReduceOrder, and a step adds up one token. ---- */
+
+typedef Position { byte tile, first }
+#define tokens (is(SPLIT) -> 2 : 1)
+#define is_for_owners(at) (at.first < tokens)
+#define is_last_of_its_kind(at) (at.first + 1 == (is_for_owners(at) -> 1 : most_sources) * tokens)
+
+inline own(n) { pushed.tile = n; pushed.first = 0 }
+inline remote(n) { pushed.tile = n; pushed.first = tokens }
+
+inline next() {
+  if
+  :: !is_last_of_its_kind(pushed) -> pushed.first++
+  :: is_last_of_its_kind(pushed) && is_for_owners(pushed) ->
+     if
+     :: spans_nodes && pushed.tile + 2 < tiles -> remote(pushed.tile + 2)
+     :: else -> own(pushed.tile + 1)
+     fi
+  :: else ->
+     if
+     :: pushed.tile > 0 -> own(pushed.tile - 1)
+     :: pushed.tile == 0 && tiles > 1 -> remote(1)
+     :: else -> own(0)
+     fi
+  fi
+}
+
+inline forward_totals(n) {
+  d_step { each(r) { when(is_source(r), outbox(me, r, TILE(n)) = stamp(n)) }; skip }
+#ifndef COMBINE_WITHOUT_CREDIT
+  when(is_last_of_its_kind(added) && n > 0, wait_for_messages(n - 1));
+#endif
+  when(is_last_of_its_kind(added), post_messages(n, Totals))
+}
+
+inline read_totals(n) {
+#ifdef COMBINE_WITHOUT_CREDIT
+  when(added.first == 0, wait_for_messages(n));
+#else
+  when(spans_nodes && n == tiles - 1 && added.first == 0, wait_for_messages(n));
+#endif
+  d_step {
+    each(r) { check(sees_its_data, !is_forwarder(r) || inbox(me, r, TILE(n)) == stamp(n)) }
+    skip
+  }
+}
+
+inline receive_sums(n) {
+  wait_for_node(n);
+  if
+  :: is_for_owners(added) -> read_totals(added.tile); read_pushed(n)
+  :: else -> read_pushed(n); forward_totals(added.tile)
+  fi
+}
+
+inline reduce_tiles() {
+  if :: spans_nodes -> remote(0) :: else -> own(0) fi;
+  step = 0;
   do
-  on(Handshake, true, announce(HANDSHAKE))
-  on(Share, true, announce(SIDE))
-  on(Post, true, post())
-  on(Stage, true, stage())
-  on(Relay, all(has_sent), relay())
-  on(Meet, all(has_signalled), read_side())
-  on(Receive, all(has_signalled), receive())
-  on(Send, true, send())
-  on(Forward, all(has_signalled), forward())
-  on(Collect, all(has_signalled) && all(has_replied), collect())
-  :: action == Done -> break
-  od
+  :: when(pushed.tile < tiles, push(step); signal_node(step));
+     when(step > 0, receive_sums(step - 1));
+     when(pushed.tile == tiles, break);
+     added.tile = pushed.tile; added.first = pushed.first;
+     next();
+     step++
+  od;
+  advance(step, tiles)
 }
 
-/* The order of a rank's actions. */
-inline add(kind) { program[calls] = kind; calls++ }
-inline list(wanted, kind) {
-  when(wanted, action = kind; next = next + FIELDS;
-       for (field : 1 .. FIELDS - 1) { actions[next + field] = actions[next + field - FIELDS] })
-}
-
-/* Lists a run of `steps` steps from `base`. A PLANNED call relays step 0 as soon as it is sent. */
-#define ahead (!reduces && is(PLANNED))
-inline pipeline() {
-  for (i : 0 .. steps + LAG) {
-    step = base + i;
-    list(i < steps && !reduces && is_first && LAG, Handshake);
-    list(i < steps && !reduces && is_first && has_side, Share);
-    each(r) { peer = r; list(i < steps && !reduces && scatters_tiles && is_forwarder(r), Post) }
-    list(i < steps && (reduces || scatters_tiles), (reduces -> Send : Stage));
-    list(ahead && i == 0, Relay);
-    list(ahead && i == 0, Meet);
-    if
-    :: LAG + ahead <= i && i < steps + LAG ->
-       step = base + i - LAG;
-       list(!reduces, Relay);
-       each(r) { peer = r; list(reduces && is_source(r), Forward) }
-    :: else
-    fi;
-    when(i > LAG, step = base + i - LAG - 1; list(true, (reduces -> Collect : Receive)))
-  }
-  base = base + steps
-}
-
-/* A call is a run of scatter steps and then a run of reduce steps. Either may be empty. */
-inline list_calls() {
-  base = 0;
-  for (s : 0 .. calls - 1) {
-    call = program[s]; parity = s % 2; first = base;
-    for (reduces : 0 .. 1) {
-      steps = (reduces -> (is(COMBINE) -> tiles : is(WITH_GRADS) != 0)
-                        : (scatters_tiles -> tiles : LAG || has_side));
-      pipeline()
-    }
-  }
-  list(true, Done)
-}
-
-init {
-  byte me, other, base, steps, reduces, i, field, slow_links;
-  short start, next;
+proctype Rank(byte me) {
+  short call, steps, messages;
+  byte tiles, step;
+  Position pushed, added;
   atomic {
-    d_step {
-      PROGRAM;
-      each(r) { place[r] = node_size[node_of[r]]; node_size[node_of[r]]++ }
-      each(r) {
-        each(s) { when(place[s] == place[r] % node_size[node_of[s]], via(r, node_of[s]) = s) }
-      }
-      skip
+    for (call : 0 .. CALLS - 1) {
+      tiles = program[call] % 8;
+      when(is(WITH_GRADS), clear_weight_grads());
+      when(!is(COMBINE) || is(WEIGHTED), run_scatter());
+      when(is(WITH_GRADS), collect_weight_grads());
+      when(is(COMBINE), reduce_tiles())
     }
-    each(me) { d_step { start = next; list_calls() }; run Rank(me, start) }
-    each(me) {
-      each(other) {
-        if
-        :: (is_forwarder(other) || is_source(other)) && !(ONE_SLOW_LINK && slow_links) ->
-           slow_links++; is_slow[pair(me, other)] = true; run Link(me, other)
-        :: !is_forwarder(other) && !is_source(other) || ONE_SLOW_LINK
-        fi
+  }
+}
+
+/* The ranks are numbered node by node, and each node deals the remote ranks to its own in turn. */
+init {
+  byte me, other, first, place;
+  atomic {
+    d_step { PROGRAM }
+    each(me) { node_size++ }
+    for (other : 0 .. NODES - 1) {
+      each(me) {
+        place = me - (node_of[me] > other -> node_sizes[other] : 0);
+        via(me, other) = first + place % node_sizes[other];
+        when(node_of[me] == other, via(me, other) = me)
       }
+      first = first + node_sizes[other]
     }
+    each(me) { run Rank(me) }
   }
 }

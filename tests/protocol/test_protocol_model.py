@@ -5,57 +5,50 @@ import pathlib
 import re
 import shutil
 import subprocess
-from typing import NamedTuple
 
 import pytest
 
 MODEL = pathlib.Path(__file__).parent / "protocol.pml"
 
-# Short calls reuse each parity's areas soonest. A run of 7 steps wraps the longer ring by itself.
-EVERY_KIND = (
-    "PLAN",
-    "PLAN",
-    "DISPATCH + WEIGHTED + WITH_GRADS + 1",
-    "DISPATCH + WITH_GRADS + 2",
-    "DISPATCH + WITH_GRADS + 1",
-    "COMBINE + WEIGHTED + 7",
-    "DISPATCH + PLANNED + 7",
+# Short calls reuse a parity's areas soonest, and 5 tiles wrap both rings by themselves.
+KINDS = (
+    "LARGE_PLAN + 1",
+    "PULLED + WITH_GRADS + 1",
+    "PULLED + 1",
+    "PULLED + WITH_GRADS + 5",
     "COMBINE + 1",
-    "COMBINE + WEIGHTED + 1",
-    # A small plan rides on its dispatch as weights do.
-    "DISPATCH + WEIGHTED + 1",
-    "DISPATCH + WEIGHTED + 1",
-    "DISPATCH + WEIGHTED + 2",
-    "PLAN",
+    "COMBINE + 5",
+    "COMBINE + WEIGHTED + SPLIT + 2",
 )
-ONE_LAYER = ("PLAN", "DISPATCH + WITH_GRADS + 3", "COMBINE + WEIGHTED + 4", "PLAN")
+KINDS_IN_ONE_NODE = ("PUSHED + 1", "PUSHED + WITH_GRADS + 1", "COMBINE + WEIGHTED + PUSHED + 1")
+
+# Each case gives the sizes of its nodes.
+CASES = ("3", "4", "2+1", "1+1+1", "2+2", "3+1", "2+1+1")
 
 
-class Case(NamedTuple):
-    nodes: tuple[int, ...]
-    program: tuple[str, ...] = EVERY_KIND
-    one_slow_link: bool = False
-
-    def source(self):
-        node_of = [node for node, size in enumerate(self.nodes) for _ in range(size)]
-        defines = {
-            "RANKS": len(node_of),
-            "NODES": len(self.nodes),
-            "NODE_OF": ", ".join(map(str, node_of)),
-            "PROGRAM": "; ".join(f"add({call})" for call in self.program),
-            "ONE_SLOW_LINK": int(self.one_slow_link),
-        }
-        lines = [f"#define {name} {value}" for name, value in defines.items()]
-        return "\n".join([*lines, f'#include "{MODEL}"', ""])
+def every_pair(kinds):
+    """Returns a program in which each kind follows each, and lies between two large plans."""
+    program = []
+    for index, kind in enumerate(kinds):
+        program.append(kind)
+        for later in kinds[index + 1 :]:
+            program += [kind, later]
+    return [*program, kinds[0]]
 
 
-CASES = {
-    "3": Case((3,)),
-    "2+1": Case((2, 1)),
-    "1+1+1": Case((1, 1, 1), one_slow_link=True),
-    "2+2": Case((2, 2), ONE_LAYER, one_slow_link=True),
-    "3+1": Case((3, 1), ONE_LAYER, one_slow_link=True),
-}
+def source(case):
+    sizes = [int(size) for size in case.split("+")]
+    node_of = [node for node, size in enumerate(sizes) for _ in range(size)]
+    program = every_pair(KINDS if len(sizes) > 1 else KINDS + KINDS_IN_ONE_NODE)
+    defines = {
+        "RANKS": len(node_of),
+        "NODES": len(sizes),
+        "NODE_OF": ", ".join(map(str, node_of)),
+        "CALLS": len(program),
+        "PROGRAM": "; ".join(f"program[{index}] = {call}" for index, call in enumerate(program)),
+    }
+    lines = [f"#define {name} {value}" for name, value in defines.items()]
+    return "\n".join([*lines, f'#include "{MODEL}"', ""])
 
 
 @pytest.fixture
@@ -69,10 +62,11 @@ def search(tmp_path):
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def search(case, *mutants, optimise=False, depth=10_000, megabytes=2048):
-        (tmp_path / "case.pml").write_text(case.source())
+    def search(case, *mutants, depth=100_000, megabytes=2048):
+        (tmp_path / "case.pml").write_text(source(case))
         run("spin", *(f"-D{mutant}" for mutant in mutants), "-a", "case.pml")
-        flags = [f"-O{optimise:d}", "-w", "-DSAFETY", "-DNOFAIR", f"-DMEMLIM={megabytes}"]
+        flags = ["-w", "-DSAFETY", "-DNOFAIR", "-DNOREDUCE"]
+        flags += ["-DVECTORSZ=2048", f"-DMEMLIM={megabytes}"]
         run("gcc", *flags, "-o", "pan", "pan.c")
         return run("./pan", "-n", f"-m{depth}", "-w21")
 
@@ -89,7 +83,7 @@ def is_proof(report):
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", CASES)
 def test_the_protocol_has_no_race_or_deadlock(search, nodes):
-    report = search(CASES[nodes], optimise=len(CASES[nodes].nodes) > 1)
+    report = search(nodes)
     print(report)
     assert is_proof(report)
 
@@ -98,24 +92,26 @@ def test_the_protocol_has_no_race_or_deadlock(search, nodes):
 @pytest.mark.parametrize(
     ("mutant", "nodes"),
     [
-        ("BARE_SIGNAL", "2+1"),
-        ("ONE_SLOT_FEWER", "3"),
-        ("ONE_SLOT_FEWER", "2+1"),
-        ("ONE_TILE_WORD", "1+1+1"),
-        ("NO_SIDE_PARITY", "3"),
-        ("NO_SIDE_PARITY", "1+1+1"),
+        ("SIGNAL_BEFORE_DATA", "2+1"),
+        ("ONE_NODE_SLOT_FEWER", "3"),
+        ("ONE_NODE_SLOT_FEWER", "2+1"),
+        ("ONE_LINK_SLOT_FEWER", "2+1"),
+        ("ONE_SIGNAL_WORD", "2+1"),
+        ("SCATTER_WITHOUT_CREDIT", "2+1"),
+        ("COMBINE_WITHOUT_CREDIT", "2+1"),
+        ("CREDIT_WITHOUT_NODE", "2+2"),
+        ("NO_PARITY", "3"),
+        ("NO_PARITY", "2+1"),
     ],
 )
 def test_a_weakened_protocol_is_caught(search, mutant, nodes):
-    report = search(CASES[nodes], mutant)
+    report = search(nodes, mutant)
     print(report)
-    assert re.search(
-        r"assertion violated (sees_its_stamp|source_is_intact|word_moves_forward)", report
-    )
+    assert re.search(r"assertion violated (sees_its_data|sees_its_signal|source_is_intact)", report)
 
 
-@pytest.mark.parametrize("limit", [{"depth": 50}, {"megabytes": 32}], ids=["depth", "memory"])
+@pytest.mark.parametrize("limit", [{"depth": 50}, {"megabytes": 28}], ids=["depth", "memory"])
 def test_a_search_that_is_cut_off_is_no_proof(search, limit):
-    report = search(CASES["2+1"], **limit)
+    report = search("2+1", **limit)
     assert "errors: 0" in report
     assert not is_proof(report)

@@ -100,3 +100,5 @@ def test_only_the_newest_buffers_recover_by_themselves():
 
     mismatched(job)()
     assert jax_ep.info().excluded == (1,)
+    with pytest.raises(jax_ep.Error, match="excluded"):
+        jax_ep.check()

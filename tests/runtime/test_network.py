@@ -1,5 +1,7 @@
 """The path between nodes: the test network's teeth, settings, and the finding of nodes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,16 @@ import jax_ep
 from jax_ep._src import transport
 from jax_ep._src.common import native
 from jax_ep._src.runtime import links, topology
-from tests.support.job import AXIS, Job, dense_round_trip, make_mesh, round_trip, round_trip_inputs
+from tests.support.faults import Disagreement
+from tests.support.job import (
+    AXIS,
+    Job,
+    dense_round_trip,
+    experts,
+    make_mesh,
+    round_trip,
+    round_trip_inputs,
+)
 
 
 def is_exact_on_a_network(monkeypatch, setting):
@@ -36,6 +47,50 @@ def test_the_network_refuses_a_source_outside_the_symmetric_buffer(monkeypatch):
     assert not is_exact_on_a_network(monkeypatch, "0 stray-sources")
     with pytest.raises(jax_ep.Error, match="not in the symmetric buffer"):
         jax_ep.check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks_per_node", [1, 2])
+def test_one_call_of_more_steps_than_a_signal_can_count(ranks_per_node):
+    """The count wraps at 8,192. A step holds less than 4 KiB of this token's 32 MiB."""
+    job = Job("host", 2, ranks_per_node=ranks_per_node, max_tokens=1, hidden=1, top_k=1)
+    x, ids = job.normal(1, 8 << 20), np.int32([[[1]], [[0]]])
+
+    def there_and_back(x, ids):
+        rows, plan = jax_ep.plan_and_dispatch(x, ids, num_experts=2, axis_name=AXIS, capacity=1)
+        return rows, jax_ep.combine(rows, plan)
+
+    job.assert_same(job.run(there_and_back, x, ids), (x[::-1], x))
+
+
+@pytest.mark.parametrize(("chunks", "crossings"), [(None, 3), (1, 2), (2, 2 * 3)])
+def test_the_combine_of_moe_sends_no_weights(monkeypatch, tmp_path, chunks, crossings):
+    """The public combine does. Each chunk has a plan, a dispatch and a combine."""
+    monkeypatch.setenv("_JAX_EP_TEST_NETWORK_LOG", str(tmp_path))
+    job = Job("host", 4, ranks_per_node=2, num_sms=1)
+    x, ids, weights = round_trip_inputs(job, tokens=40)
+
+    def layer(x, ids, weights):
+        if chunks is None:
+            rows, plan = jax_ep.plan_and_dispatch(x, ids, num_experts=8, axis_name=AXIS)
+            return jax_ep.combine(experts(rows, plan), plan, weights)
+        options = {"axis_name": AXIS, "capacity_factor": job.size, "chunks": chunks}
+        return jax_ep.moe(lambda _, *given: experts(*given), x[:2], x, ids, weights, **options)
+
+    log = tmp_path / "0"
+    log.write_text("")  # So far it lists init's checks of the links.
+    job.assert_close(job.run(layer, x, ids, weights), dense_round_trip(x, ids, weights))
+    assert len(log.read_text().splitlines()) == crossings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "ranks_per_node"), [(4, 1), (4, 2), (4, 3), (5, 2), (6, 2)])
+def test_every_way_to_split_the_ranks_between_two_calls_is_a_mismatch(ranks, ranks_per_node):
+    calls = Disagreement(Job("host", ranks, ranks_per_node=ranks_per_node, num_sms=2, timeout=10))
+    for pair in itertools.combinations(calls.LETTERS, 2):
+        for letters in itertools.product(pair, repeat=ranks):
+            if len(set(letters)) == 2:
+                calls.assert_all_say_so(letters)
 
 
 def test_info_shows_the_queue_pairs_and_the_transport_in_force(monkeypatch):

@@ -87,7 +87,8 @@ def test_is_initialized_follows_init_and_finalize(backend):
 
 def test_the_largest_timeout_and_the_most_queue_pairs_work():
     Job("host", 2, timeout=sys.float_info.max, ranks_per_node=1, queue_pairs=256).check_round_trip()
-    assert jax_ep.info().queue_pairs == 256
+    # Each channel uses one, and across nodes a layout has at most 128 channels.
+    assert jax_ep.info().queue_pairs == 128
 
 
 def test_stats_takes_the_current_mesh_where_several_have_the_axis():
@@ -220,7 +221,8 @@ def test_ranks_that_share_a_gpu_divide_its_sms(ranks, gpus, num_sms, channels):
 
 
 @pytest.mark.parametrize("channels", [16, 64])
-@pytest.mark.parametrize(("tokens", "megabytes"), [(128, 40), (4096, 640)])
+@pytest.mark.parametrize(("tokens", "megabytes"), [(128, 64), (4096, 256)])
 def test_the_buffer_of_eight_ranks_stays_small(channels, tokens, megabytes):
+    """In a small call every rank pushes its tokens, so each slot has room for those of all."""
     layout = native.load("host").Layout([[0] * 8], channels, tokens, 8, 2 * 7168, False)
     assert layout.total_bytes <= megabytes * 1e6

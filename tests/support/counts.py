@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 
 import jax_ep
-from jax_ep._src.runtime import status
+from jax_ep._src.ops import api, operands
+from jax_ep._src.runtime import registry, status
 from jax_ep._src.tools.doctor import messages
 from tests.support.job import AXIS
 
@@ -11,13 +12,23 @@ EXPERTS = 256
 
 
 def run_calls(job, ids, hidden):
-    options = {"num_experts": EXPERTS, "capacity": messages.capacity(*ids.shape[1:])}
+    capacity = messages.capacity(*ids.shape[1:])
+    options = {"num_experts": EXPERTS, "capacity": capacity}
+
+    def as_in_moe(x, ids, weights):
+        """`moe` itself would choose another capacity."""
+        group = registry.current_group("the test", AXIS)
+        ids, spec = operands.ids_and_spec(ids, group, EXPERTS, capacity, 1, None)
+        rows, plan = api.send_with_ids(x, ids, group, spec, None, None, later_weights=weights)
+        return api.combine_as_planned(rows, plan, weights, None)
 
     def calls(ids):
         x = jnp.zeros_like(ids, jnp.bfloat16, shape=(len(ids), hidden))
+        weights = ids.astype(jnp.float32)
         rows, plan = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, **options)
         fp8, _ = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, quantize=jax_ep.Fp8(), **options)
-        return fp8.scales[0], jax_ep.combine(rows, plan, ids.astype(jnp.float32))[0]
+        y = jax_ep.combine(rows, plan, weights)
+        return fp8.scales[0], y[0], as_in_moe(y, ids, weights)[0]
 
     job.run(calls, ids)
 
@@ -25,7 +36,5 @@ def run_calls(job, ids, hidden):
 def counted_puts(ids, hidden, rank, channels):
     """The channel and the bytes of each put that one rank of the running job should make."""
     sizes = {"channels": channels, "experts": EXPERTS, "hidden": hidden}
-    traces = messages.record(ids, status.nodes_of_ranks(), rank=rank, **sizes)
-    launches = [launch for trace in traces.values() for launch in trace]
-    blocks = [block for launch in launches for block in enumerate(launch)]
-    return [(channel, event[0]) for channel, events in blocks for event in events if event]
+    traces = messages.record(ids, status.nodes_of_ranks(), rank=rank, **sizes).traces.values()
+    return [(channel, size) for trace in traces for channel, (size, _) in messages.sent(trace)]

@@ -1,5 +1,6 @@
 """Makes ranks fail, and looks at what the others get."""
 
+import re
 import time
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 from jax import lax
 
 import jax_ep
-from tests.support.job import dense_round_trip, from_all
+from tests.support.job import AXIS, dense_round_trip, from_all, round_trip_inputs
 
 
 def fault(**options):
@@ -58,6 +59,42 @@ class Compiled:
     def start(self, skipping=()):
         skips = self.job.put(np.isin(np.arange(self.job.size), list(skipping)))
         return self.compiled(skips, *self.inputs)
+
+
+class Disagreement:
+    """One program in which each rank makes the call that a letter names.
+
+    "d" is a dispatch, "c" a combine, "w" a weighted combine, and "p" a large plan.
+    """
+
+    LETTERS = "dcwp"
+
+    def __init__(self, job):
+        def one_call(index, x, ids, weights):
+            plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
+            rows = jax_ep.dispatch(x, plan)
+            have_failed = [
+                lambda: jax.numpy.isnan(jax_ep.dispatch(2 * x, plan)).all(),
+                lambda: jax.numpy.isnan(jax_ep.combine(rows, plan)).all(),
+                lambda: jax.numpy.isnan(jax_ep.combine(rows, plan, weights)).all(),
+                lambda: jax_ep.plan(ids, num_experts=600, axis_name=AXIS).num_dropped[0] == -1,
+            ]
+            return lax.switch(index, have_failed), rows
+
+        self.job, self.inputs = job, job.put(round_trip_inputs(job, tokens=40))
+        indices = job.put(np.zeros(job.size, np.int32))
+        self.compiled = job.jit(one_call).lower(indices, *self.inputs).compile()
+
+    def assert_all_say_so(self, letters):
+        """Then it clears the faults."""
+        indices = self.job.put(np.int32([self.LETTERS.index(letter) for letter in letters]))
+        from_all()
+        have_failed, _ = self.job.get(self.compiled(indices, *self.inputs))
+        faults = "\n".join(from_all(fault()))
+        assert have_failed.all() and "waited" not in faults, (letters, faults)
+        named = re.findall(r"^rank (\d+).* is in \w+ of 40 tokens.* but rank \d+", faults, re.M)
+        assert set(map(int, named)) == set(range(self.job.size)), (letters, faults)
+        jax_ep.include()
 
 
 def rank_of(job, ids, num_experts=8):

@@ -147,12 +147,14 @@ def test_sizes_that_init_would_refuse_are_refused(doctor, words, message):
 
 def test_a_job_across_nodes_is_counted_and_projected_for_an_h100(doctor):
     output, _ = doctor("-n", 64, "--ranks-per-node", 8, "--max-tokens", 128)
-    assert "H100 80GB HBM3 on 32 SMs, uniform routing over 256 experts" in output
-    assert "dispatch FP8 dispatch combine\n messages a rank 896 672 1,344\n" in output
-    assert "posts in a row 28 21 42\n latencies in a row 1 1 3\n" in output
-    times = re.search(r"projected us \d+ (\d+) (\d+)\n.* double \d+ (\d+) (\d+)", output).groups()
+    assert "H100 80GB HBM3 on 18 SMs, uniform routing over 256 experts" in output
+    calls = "dispatch FP8 dispatch combine moe dispatch moe combine"
+    assert f"{calls}\n messages a rank 126 126 252 126 126\n" in output
+    assert "posts in a row 1 1 2 1 1\n latencies in a row 1 1 2 1 1\n" in output
+    lines = re.search(r"projected us (.*)\n.* double (.*)", output).groups()
+    cells = ["{1}/{4}/{2}".format(*line.split()) for line in lines]
     page = (commands.ROOT / "docs/projection.md").read_text()
-    assert "| 128 | 64 | {}/{} | {}/{} |".format(*times) in page
+    assert "| 128 | 64 | {} | {} |".format(*cells) in page
     assert "projected" not in doctor("-n", 64)[0]
 
 

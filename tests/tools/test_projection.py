@@ -1,15 +1,14 @@
 """The counts of messages between nodes, and the times that are projected from them."""
 
 import functools
+import math
 import re
 
-import numpy as np
 import pytest
 
 import jax_ep
 from jax_ep._src.common import native
 from jax_ep._src.tools.bench import routing
-from jax_ep._src.tools.bench.workload import Workload
 from jax_ep._src.tools.doctor import messages
 from jax_ep._src.tools.doctor.messages import Costs
 from jax_ep._src.tools.doctor.projection import COSTS
@@ -18,35 +17,63 @@ from tests.support.commands import ROOT
 from tests.support.job import Job
 
 SHAPE = routing.Shape("deepseek", 7168, 256, 8)
+ROW_BYTES = 2 * SHAPE.hidden
+# The default for an H100 in a job across nodes.
 CHANNELS = 32
+PER_NODE = 8
+PUBLIC, MOE = ("dispatch", "combine"), ("moe dispatch", "moe combine")
+ON_THE_PAGE = ("FP8 dispatch", "moe combine", "combine")
+
+at_scale = pytest.mark.parametrize("ranks", [64, 256])
 
 
-def record(ids, per_node, rank=0, channels=CHANNELS):
-    nodes = [index // per_node for index in range(len(ids))]
-    sizes = {"experts": SHAPE.experts, "hidden": SHAPE.hidden}
-    return messages.record(ids, nodes, rank=rank, channels=channels, **sizes)
+def nodes_of(ranks):
+    return [rank // PER_NODE for rank in range(ranks)]
 
 
 @functools.cache
-def traces(ranks, tokens):
-    return record(routing.choose("uniform", SHAPE, (ranks, tokens), SHAPE.experts // ranks), 8)
+def choices(ranks, tokens):
+    return routing.choose("uniform", SHAPE, (ranks, tokens), SHAPE.experts // ranks)
+
+
+@functools.cache
+def record(ranks, tokens):
+    sizes = {"channels": CHANNELS, "experts": SHAPE.experts, "hidden": SHAPE.hidden}
+    return messages.record(choices(ranks, tokens), nodes_of(ranks), rank=0, **sizes)
 
 
 @functools.cache
 def counted(ranks, tokens, call):
-    return messages.count(traces(ranks, tokens)[call])
+    return messages.count(record(ranks, tokens).traces[call])
+
+
+def buffer_bytes(ranks, tokens, channels=CHANNELS):
+    sizes = (channels, tokens, SHAPE.top_k, ROW_BYTES, False)
+    return native.load("host").Layout([nodes_of(ranks)], *sizes).total_bytes
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "per_node", "channels"),
-    [(3, 40, 1, 8), (128, 7168, 2, 16), (1024, 256, 2, 16), (600, 520, 4, 3)],
+    ("ranks", "per_node", "channels", "tokens", "hidden"),
+    [
+        (8, 1, 8, 3, 40),
+        (8, 4, 3, 600, 520),
+        # A small plan's headers fill every slot before the combine uses it.
+        (8, 2, 2, 300, 2000),
+        # The layout takes only 18 of these channels.
+        (8, 1, 32, 70, 40),
+        # These are the jobs of tests/conformance/test_mock_nic.py.
+        (4, 2, 32, 128, 7168),
+        (4, 2, 32, 1024, 256),
+        (8, 2, 16, 128, 7168),
+        (8, 2, 16, 1024, 256),
+    ],
 )
 def test_a_running_job_makes_the_counted_puts(
-    monkeypatch, tmp_path, tokens, hidden, per_node, channels
+    monkeypatch, tmp_path, ranks, per_node, channels, tokens, hidden
 ):
     monkeypatch.setenv("_JAX_EP_TEST_NETWORK_LOG", str(tmp_path))
     sizes = {"max_tokens": tokens, "hidden": hidden, "top_k": 8}
-    job = Job("host", ranks_per_node=per_node, num_sms=channels, **sizes)
+    job = Job("host", ranks, ranks_per_node=per_node, num_sms=channels, **sizes)
     ids = job.ids(tokens, 8, counts.EXPERTS)
     logs = [tmp_path / str(rank) for rank in range(job.size)]
     for log in logs:
@@ -57,47 +84,71 @@ def test_a_running_job_makes_the_counted_puts(
         assert sorted(found) == sorted(counts.counted_puts(ids, hidden, rank, channels))
 
 
-@pytest.mark.parametrize(("tokens", "measured"), [(128, 80_303_872), (4096, 2_558_625_664)])
-def test_the_bytes_are_those_that_an_h100_sent(tokens, measured):
-    """`jax-ep bench -n 8 --ranks-per-node 2` measured them, on 16 SMs a rank."""
-    work = Workload(8, tokens, SHAPE)
-    ranks = [record(ids, 2, rank, channels=16) for ids in work.ids for rank in range(8)]
-    sent = [messages.count(rank[call]).bytes for rank in ranks for call in ("dispatch", "combine")]
-    assert sum(sent) == measured * work.links
+@at_scale
+@pytest.mark.parametrize("call", ["dispatch", "FP8 dispatch", "combine"])
+def test_the_mean_message_of_a_large_call_has_64_kib(ranks, call):
+    found = counted(ranks, 4096, call)
+    assert found.bytes / found.messages >= 64 << 10
 
 
-@pytest.mark.parametrize(
-    ("ranks", "tokens", "tiles", "latencies"),
-    [
-        # These are a channel's tiles in a dispatch, in an FP8 dispatch and in a combine.
-        (16, 128, (1, 1, 2), (1, 1, 2)),
-        (64, 128, (2, 1, 4), (1, 1, 3)),
-        (256, 128, (2, 1, 4), (1, 1, 3)),
-        (16, 4096, (15, 8, 13), (8, 5, 8)),
-        (64, 4096, (15, 8, 43), (8, 5, 23)),
-        (256, 4096, (43, 22, 128), (22, 12, 65)),
-    ],
-)
-def test_the_counts_are_what_the_tiles_imply(ranks, tokens, tiles, latencies):
-    """To each other node, a channel sends its tiles, a handshake, and the weights or the plan."""
-    others = ranks // 8 - 1
-    for call, steps, crossings in zip(traces(ranks, tokens), tiles, latencies, strict=True):
-        found = counted(ranks, tokens, call)
-        has_large_plan = tokens == 4096 and call != "combine"  # Only channel 0 sends that.
-        each = CHANNELS * (steps + 1) + (1 if has_large_plan else CHANNELS)
-        assert found.messages == others * each
-        assert found.posts_in_a_row == others * (steps + 2)
+@pytest.mark.parametrize(("ranks", "most", "in_a_row"), [(64, 448, 4), (256, 1984, 8)])
+@pytest.mark.parametrize("calls", [PUBLIC, MOE], ids=["public", "moe"])
+def test_a_small_round_trip_has_few_messages_and_few_posts_in_a_row(ranks, most, in_a_row, calls):
+    both = [counted(ranks, 128, call) for call in calls]
+    assert sum(each.messages for each in both) <= most
+    assert sum(each.posts_in_a_row for each in both) <= in_a_row
+
+
+@at_scale
+def test_a_small_call_is_one_crossing_unless_its_weights_go_first(ranks):
+    """In each, every channel sends one message to each other node."""
+    channels, traces = record(ranks, 128)
+    links = ranks // PER_NODE - 1
+    for call in traces:
+        found, crossings = counted(ranks, 128, call), 2 if call == "combine" else 1
         assert found.latencies_in_a_row == crossings
+        assert found.messages == crossings * channels * links
+        assert found.posts_in_a_row == crossings * math.ceil(links / messages.WARPS)
 
 
-def test_as_many_tiles_are_empty_as_chance_predicts():
-    """A tile of this combine is one token, which may have chosen none of a node's 8 experts."""
-    found, openings = counted(256, 4096, "combine"), 2 * 31 * CHANNELS
-    chance = np.prod([(248 - k) / (256 - k) for k in range(8)])
-    assert (found.empty - openings) / (found.messages - openings) == pytest.approx(chance, 0.01)
+@at_scale
+@pytest.mark.parametrize(("tokens", "metadata"), [(128, 0.03), (4096, 0.015)])
+def test_the_bytes_between_nodes_are_the_least_and_some_metadata(ranks, tokens, metadata):
+    """Rank 0 sends its own tokens, and returns those of the first rank of each other node."""
+    nodes = choices(ranks, tokens) // (SHAPE.experts // ranks) // PER_NODE
+    going = sum(len(set(token) - {0}) for token in nodes[0].tolist())
+    returning = (nodes[PER_NODE::PER_NODE] == 0).any(-1).sum()
+    for call, trace in record(ranks, tokens).traces.items():
+        rows = sum(rows for _, (_, rows) in messages.sent(trace))
+        assert rows == (returning if "combine" in call else going)
+
+    def excess(calls, least):
+        return sum(counted(ranks, tokens, call).bytes for call in calls) / least - 1
+
+    for calls in (PUBLIC, MOE):
+        assert 0 < excess(calls, (going + returning) * ROW_BYTES) < metadata
+    # FP8 has the same headers, beside a byte for each value and a float32 scale for each block.
+    saved = counted(ranks, tokens, "dispatch").bytes - counted(ranks, tokens, "FP8 dispatch").bytes
+    fp8_bytes = SHAPE.hidden + 4 * SHAPE.hidden // jax_ep.Fp8().block
+    assert saved >= going * (ROW_BYTES - fp8_bytes)
 
 
-PUT, WAIT = (1000, 1), None
+@pytest.mark.parametrize(("ranks", "most"), [(64, 1253e6), (256, 1793e6)])
+def test_the_buffer_and_its_spare_stay_small_across_nodes(ranks, most):
+    assert 2 * buffer_bytes(ranks, 4096) <= most
+
+
+@pytest.mark.parametrize("channels", [64, 16])
+def test_the_buffer_stays_small_in_one_node_at_40960_tokens(channels):
+    assert buffer_bytes(PER_NODE, 40960, channels) <= 256e6
+
+
+def test_the_model_has_the_warps_of_a_block():
+    text = (ROOT / "csrc/cuda/warp.cuh").read_text()
+    assert int(re.search(r"kThreads = (\d+)", text)[1]) == 32 * messages.WARPS
+
+
+PUT, WAIT = [(1000, 1)], None
 
 
 @pytest.mark.parametrize(
@@ -105,20 +156,24 @@ PUT, WAIT = (1000, 1), None
     [
         ([[[PUT, WAIT]]], Costs(1, 2, 4, 125), 1 + 8 + 4),
         ([[[PUT, WAIT]]], Costs(1, 20, 4, 125), 1 + 20 + 4),
-        # A block's posts take turns, and the latencies of its messages overlap.
-        ([[[PUT, PUT, WAIT, WAIT]]], Costs(post=1, latency=10), 12),
+        # Sixteen warps post side by side, and the latencies of all messages overlap.
+        ([[[16 * PUT, WAIT]]], Costs(post=1, latency=10), 11),
+        ([[[17 * PUT, WAIT]]], Costs(post=1, latency=10), 12),
         ([[[PUT, WAIT, PUT, WAIT]]], Costs(post=1, latency=10), 22),
+        # The NIC sends the first sixteen while the last is being posted.
+        ([[[17 * PUT, WAIT]]], Costs(post=10, message=1), 10 + 17),
+        ([[[17 * PUT, WAIT]]], Costs(post=20, message=1), 2 * 20 + 1),
         # Blocks post side by side, but share the NIC.
         ([[[PUT, WAIT]] * 3], Costs(post=1, message=10), 31),
         # A kernel starts when the one before has ended, even with messages still on their way.
-        ([[[PUT, PUT], [PUT]], [[WAIT, WAIT], [PUT, WAIT, WAIT]]], Costs(post=1, latency=10), 13),
+        ([[[17 * PUT], []], [[WAIT], [PUT, WAIT]]], Costs(post=1, latency=10), 13),
     ],
 )
 def test_a_replay_gives_the_time_worked_out_by_hand(trace, costs, wanted):
     assert messages.replay(trace, costs) == wanted
 
 
-@pytest.mark.parametrize("events", [[WAIT], [PUT, PUT, WAIT]])
+@pytest.mark.parametrize("events", [[WAIT], [PUT, WAIT, PUT]])
 def test_a_replay_refuses_a_rank_that_does_not_receive_what_it_sends(events):
     with pytest.raises(jax_ep.Error, match="more messages than"):
         messages.replay([[events]], COSTS)
@@ -135,20 +190,19 @@ def page_rows(section):
 def test_the_page_has_these_counts():
     for row in page_rows("Counts"):
         tokens, ranks = map(int, row[:2])
-        both = [counted(ranks, tokens, call) for call in ("FP8 dispatch", "combine")]
-        nodes = [[rank // 8 for rank in range(ranks)]]
-        layout = native.load("host").Layout(nodes, CHANNELS, tokens, 8, 2 * SHAPE.hidden, False)
+        calls = [counted(ranks, tokens, call) for call in ON_THE_PAGE]
         assert row[2:] == [
-            *(each.messages for each in both),
-            *(round(each.bytes / each.messages / 1e3, 1) for each in both),
-            *(each.posts_in_a_row for each in both),
-            *(each.latencies_in_a_row for each in both),
-            round(2 * layout.total_bytes / 1e6),
+            record(ranks, tokens).channels,
+            *(each.messages for each in calls),
+            *(round(each.bytes / each.messages / 1e3) for each in calls),
+            *(each.posts_in_a_row for each in calls),
+            *(each.latencies_in_a_row for each in calls),
+            round(2 * buffer_bytes(ranks, tokens) / 1e6),
         ]
 
 
 def test_the_page_has_these_times():
     for row in page_rows("Times"):
-        both = [traces(int(row[1]), int(row[0]))[call] for call in ("FP8 dispatch", "combine")]
+        traces = [record(int(row[1]), int(row[0])).traces[call] for call in ON_THE_PAGE]
         costs = [COSTS, COSTS._replace(post=2 * COSTS.post)]
-        assert row[2:6] == [round(messages.replay(trace, c)) for c in costs for trace in both]
+        assert row[2:8] == [round(messages.replay(trace, c)) for c in costs for trace in traces]

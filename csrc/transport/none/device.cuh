@@ -7,11 +7,12 @@ namespace jax_ep {
 
 JAX_EP_DEVICE bool Transport::is_available() { return false; }
 
-JAX_EP_DEVICE bool Transport::put_with_signal(Control&, int, int, void*, const void*, int64_t,
-                                              uint64_t*, uint64_t) {
-  return false;
+template <class PutOf>
+JAX_EP_DEVICE int Transport::put_all(Control&, int, int, PutOf) {
+  return -1;
 }
 
-JAX_EP_DEVICE bool Transport::test_signal(uint64_t*, uint64_t) { return false; }
+JAX_EP_DEVICE uint64_t Transport::peek_signal(uint64_t*) { return 0; }
+JAX_EP_DEVICE void Transport::acquire_signal(uint64_t*) {}
 
 }  // namespace jax_ep

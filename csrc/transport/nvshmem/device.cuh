@@ -4,37 +4,96 @@
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
+#include <cuda/atomic>
+
+#include "csrc/protocol/loops.h"
 #include "csrc/transport/transport.h"
 
 namespace jax_ep {
 
 JAX_EP_DEVICE bool Transport::is_available() { return true; }
 
-// NVSHMEM picks the queue pair: 3.4.5 and 3.9.1 by the block's index, and 3.5.19 in rotation.
+// Returns where NVSHMEM has mapped the put's target, or null if the put goes through a NIC.
+JAX_EP_DEVICE void* mapped_target(Control& control, const Put& put) {
+  if (put.to == Put::kNowhere || put.bytes == 0) return nullptr;
+  return nvshmem_ptr(put.target, control.epoch.processes[put.to]);
+}
+
+// The whole block copies. It rounds the bytes up to whole words, which every area has room for.
+template <class Word>
+JAX_EP_DEVICE void copy_words(void* target, const void* source, int64_t bytes) {
+  map_in_runs<8>(
+      ceil_div<int64_t>(bytes, sizeof(Word)), Block::thread(), Block::size(),
+      [&](int i) { return __ldcs(static_cast<const Word*>(source) + i); },
+      [](int, Word word) { return word; },
+      [&](int i, Word word) { static_cast<Word*>(target)[i] = word; });
+}
+
+// A put to a peer that NVSHMEM has mapped would be a copy by the calling warp alone, so the whole
+// block makes those copies first. That happens only if `ranks_per_node` cuts a node in parts.
+template <class PutOf>
+JAX_EP_DEVICE void copy_to_mapped_peers(Control& control, int count, PutOf put_of) {
+  JAX_EP_NO_UNROLL
+  for (int i = 0; i < count; ++i) {
+    const Put put = put_of(i);
+    void* target = mapped_target(control, put);
+    if (!target) continue;
+    if (put.bytes >= kVectorBytes) {
+      copy_words<uint4>(target, put.source, put.bytes);
+    } else {
+      copy_words<unsigned>(target, put.source, put.bytes);
+    }
+  }
+  __syncthreads();
+}
+
+// Each warp posts its own puts. NVSHMEM picks the queue pair: 3.4.5 and 3.9.1 by the block's index,
+// and 3.5.19 in rotation.
 //
 // The signal is an add and not a set. NVSHMEM 3.4.5's IBRC transport makes a set a plain RDMA
 // write, which PCIe's relaxed ordering may let pass the data, while an atomic waits for the writes
 // before it. On IBGDA an add also takes fewer work requests.
-JAX_EP_DEVICE bool Transport::put_with_signal(Control& control, int, int to, void* target,
-                                              const void* source, int64_t bytes, uint64_t* signal,
-                                              uint64_t increase) {
-  // The barrier and the fence order the block's writes to `source` before the NIC's reads. The
-  // other threads wait for the fence in the barrier with which NVSHMEM's call begins.
+template <class PutOf>
+JAX_EP_DEVICE int Transport::put_all(Control& control, int, int count, PutOf put_of) {
+  constexpr int kWarp = 32;
+  const int warp = Block::thread() / kWarp, lane = Block::thread() % kWarp;
   __syncthreads();
-  if (threadIdx.x == 0) __threadfence_system();
-  nvshmemx_putmem_signal_nbi_block(target, source, bytes, signal, increase, NVSHMEM_SIGNAL_ADD,
-                                   control.epoch.topology.processes[to]);
-  return true;
+  bool is_any_mapped = false;
+  block_for(count, [&](int i) { is_any_mapped |= mapped_target(control, put_of(i)) != nullptr; });
+  if (__syncthreads_or(is_any_mapped)) copy_to_mapped_peers(control, count, put_of);
+  if (warp >= count) return -1;
+
+  // The barriers and this fence order the block's writes before the NIC's reads, and before the
+  // signals to mapped peers.
+  cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_system);
+  JAX_EP_NO_UNROLL
+  for (int i = warp; i < count; i += Block::size() / kWarp) {
+    const Put put = put_of(i);
+    if (put.to == Put::kNowhere) continue;
+    const int process = control.epoch.processes[put.to];
+    if (put.bytes > 0 && !mapped_target(control, put)) {
+      nvshmemx_putmem_signal_nbi_warp(put.target, put.source, put.bytes, put.signal, put.increase,
+                                      NVSHMEM_SIGNAL_ADD, process);
+    } else if (lane == 0) {
+      nvshmemx_signal_op(put.signal, put.increase, NVSHMEM_SIGNAL_ADD, process);
+    }
+    __syncwarp();
+  }
+  return -1;
+}
+
+JAX_EP_DEVICE uint64_t Transport::peek_signal(uint64_t* signal) {
+  return nvshmem_signal_fetch(signal);
 }
 
 // NVSHMEM promises that a put's data has arrived only to those who see its signal through a test
 // or a wait, and its waits have no deadline. How it keeps the promise depends on the version and
-// the transport: 3.4.5's test flushes the NIC's writes if the proxy is in use, and not under IBGDA.
-JAX_EP_DEVICE bool Transport::test_signal(uint64_t* signal, uint64_t value) {
-  if (!nvshmem_uint64_test(signal, NVSHMEM_CMP_GE, value)) return false;
-  // The fence makes the test an acquire, which pairs with the put.
-  __threadfence_system();
-  return true;
+// the transport: 3.4.5's test does not flush the NIC's writes under IBGDA, and with the proxy
+// 3.5.19's flushes only if this rank has posted something since the last flush.
+JAX_EP_DEVICE void Transport::acquire_signal(uint64_t* signal) {
+  nvshmem_uint64_test(signal, NVSHMEM_CMP_NE, 0);
+  // This load makes the test an acquire, which pairs with the put.
+  Atomics::load_acquire(signal);
 }
 
 }  // namespace jax_ep

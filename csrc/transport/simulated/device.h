@@ -8,15 +8,20 @@ namespace jax_ep {
 
 inline bool Transport::is_available() { return true; }
 
-inline bool Transport::put_with_signal(Control& control, int channel, int to, void* target,
-                                       const void* source, int64_t bytes, uint64_t* signal,
-                                       uint64_t increase) {
-  return static_cast<SimulatedNetwork*>(control.epoch.transport)
-      ->put_with_signal(channel, to, target, source, bytes, signal, increase);
+template <class PutOf>
+int Transport::put_all(Control& control, int channel, int count, PutOf put) {
+  auto* network = static_cast<SimulatedNetwork*>(control.epoch.transport);
+  int stray = -1;
+  for (int i = 0; i < count; ++i) {
+    if (put(i).to != Put::kNowhere && !network->start(channel, put(i))) stray = put(i).to;
+  }
+  return stray;
 }
 
-inline bool Transport::test_signal(uint64_t* signal, uint64_t value) {
-  return Atomics::load_acquire(signal) >= value;
+inline uint64_t Transport::peek_signal(uint64_t* signal) {
+  return __atomic_load_n(signal, __ATOMIC_RELAXED);
 }
+
+inline void Transport::acquire_signal(uint64_t* signal) { Atomics::load_acquire(signal); }
 
 }  // namespace jax_ep

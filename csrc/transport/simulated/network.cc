@@ -38,14 +38,15 @@ SimulatedNetwork::Clock::time_point SimulatedNetwork::random_time() {
   return Clock::now() + std::chrono::microseconds(random_() % most_microseconds);
 }
 
-bool SimulatedNetwork::put_with_signal(int channel, int to, void* target, const void* source,
-                                       int64_t bytes, uint64_t* word, uint64_t increase) {
+bool SimulatedNetwork::start(int channel, Put put) {
+  if (put.bytes == 0) put.source = put.target = own_;
+  auto [to, target, source, bytes, word, increase] = put;
   const auto offset = [&](const void* at) {
     return reinterpret_cast<intptr_t>(at) - reinterpret_cast<intptr_t>(own_);
   };
-  // Handshakes and link checks are spared two of the flaws, which would otherwise end a test
-  // before any token had moved.
-  const bool is_spared = bytes <= int64_t{sizeof(Handshake)};
+  // Link checks are spared two of the flaws, which would otherwise end a test before any token had
+  // moved.
+  const bool is_spared = bytes <= int64_t{sizeof(LinkCheck::data)};
   if (flaw_ == "stray-sources" && !is_spared) source = &increase;
   if (to == lossy_peer_ && flaw_ == "loses-puts") return true;
   if (to == lossy_peer_ && flaw_ == "loses-data") bytes = 0;
@@ -61,13 +62,14 @@ bool SimulatedNetwork::put_with_signal(int channel, int to, void* target, const 
   const int64_t fragment = max<int64_t>(ceil_div<int64_t>(bytes, 3), 64);
   for (int64_t at = 0; at < bytes; at += fragment) {
     const Clock::time_point time = random_time();
-    pending_.emplace(time, [=] { std::memcpy(there + at, here + at, min(fragment, bytes - at)); });
+    const int64_t size = min(fragment, bytes - at);
+    pending_.emplace(time, [=] { std::memcpy(there + at, here + at, size); });
     last = std::max(last, time);
   }
   const bool is_bare = flaw_ == "bare-signals" && !is_spared;
-  // This release pairs with the acquire in `Transport::test_signal`.
+  // This release pairs with the acquire in `Transport::acquire_signal`.
   pending_.emplace(is_bare ? random_time() : std::max(last, random_time()),
-                   [=] { __atomic_fetch_add(signal, increase, __ATOMIC_RELEASE); });
+                   [=] { __atomic_fetch_add(signal, put.increase, __ATOMIC_RELEASE); });
   changed_.notify_all();
   return true;
 }

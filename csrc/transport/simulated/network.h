@@ -31,8 +31,7 @@ class SimulatedNetwork final : public TransportState {
   ~SimulatedNetwork() override;
 
   // False if the source is not in the symmetric buffer, where a NIC could not read it.
-  bool put_with_signal(int channel, int to, void* target, const void* source, int64_t bytes,
-                       uint64_t* word, uint64_t increase);
+  bool start(int channel, Put put);
 
   void drain() override;
   std::vector<int64_t> bytes_by_queue() override;

@@ -22,6 +22,13 @@ class Routing(NamedTuple):
     rank_of: Array  # [T, K]: the rank that each of this rank's choices is for, or -1.
     gaps: Array  # [L, 3]: where a group's padding begins and ends, and where its tail ends.
     failed: Array  # [1]: not 0 if planning has failed.
+    # [R, T, K]: the bits of each rank's float32 router weights, if they travelled with the ids.
+    # Otherwise it is [1], and no call reads it.
+    weight_of: Array
+
+    def without_weights(self) -> "Routing":
+        """For calls that do not read them, which under `vmap` then need not be batched for them."""
+        return self._replace(weight_of=self.failed) if self.weight_of.ndim > 1 else self
 
 
 class PlanArrays(NamedTuple):
@@ -60,6 +67,9 @@ class PlanSpec:
     align: int
     # Each local expert has an equal slab of the capacity.
     batched: bool
+    # The ids are `[2, T, K]`, with the bits of the router weights as their second half. The native
+    # backends take that only for a small plan.
+    has_weights: bool = False
 
     def local_experts(self, ranks: int) -> int:
         return -(-self.experts // ranks)
@@ -76,6 +86,7 @@ class PlanSpec:
             rank_of=ints(tokens, top_k),
             gaps=ints(local, 3),
             failed=ints(1),
+            weight_of=ints(ranks, tokens, top_k) if self.has_weights else ints(1),
         )
         return PlanArrays(
             routing,
@@ -104,6 +115,10 @@ class MoveSpec:
     quantize: bool = False
     # On `cuda`, the call runs beside the work between its marks; see primitives/marks.py.
     overlap: bool = False
+    # Combine's weights are those that travelled with the plan's ids, so it need not send them.
+    has_planned_weights: bool = False
+    # Several ranks may have a row for the same choice, as in layer/copies.py.
+    shares_choices: bool = False
     # Backends ignore the last two fields. This is the format in which cotangents travel, if any.
     gradient_fp8: Fp8 | None = None
     # The call sends cotangents in that format; see primitives/cotangents.py.

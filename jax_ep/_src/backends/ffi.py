@@ -9,7 +9,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from jax_ep._src.backends import cuda_calls
-from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing, split_plan
+from jax_ep._src.backends.base import Array, MoveSpec, PlanArrays, PlanSpec, Routing, split_plan
 from jax_ep._src.common import native
 from jax_ep._src.common.group import Group
 
@@ -26,7 +26,7 @@ class FfiBackend:
         results = self._call(
             "plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec)
         )
-        return results[:-1]
+        return _finished(split_plan(results)[0], spec)
 
     def dispatch(
         self,
@@ -53,10 +53,12 @@ class FfiBackend:
         spec: MoveSpec,
     ) -> Array:
         types = [ShapeDtypeStruct((routing.row_of.shape[1], rows.shape[1]), rows.dtype)]
+        if weights is not None and self.group.ranks > 1 and not spec.has_planned_weights:
+            # The call gathers every rank's weights into this scratch memory.
+            types.append(ShapeDtypeStruct(routing.row_of.shape, jnp.float32))
         flags = {"weighted": weights is not None, "has_addend": addend is not None}
         attributes = _attributes(spec) | flags
-        [y] = self._call("combine", [*routing, rows, weights, addend], types, attributes)
-        return y
+        return self._call("combine", [*routing, rows, weights, addend], types, attributes)[0]
 
     def plan_and_dispatch(
         self,
@@ -73,7 +75,7 @@ class FfiBackend:
             vars(plan) | _dispatch_attributes(leaves, weights, None, move),
         )
         arrays, (_scratch, *rows) = split_plan(results)
-        return [*arrays.flat(), *rows]
+        return [*_finished(arrays, plan), *rows]
 
     def _position(self) -> Array:
         """The device's place in the program's mesh, which planning compares with `init`'s."""
@@ -81,11 +83,9 @@ class FfiBackend:
 
     def _plan_types(self, ids: Array, spec: PlanSpec) -> list[ShapeDtypeStruct]:
         """A plan's arrays, and scratch memory."""
-        ranks = self.group.ranks
-        scratch = (
-            native.limits().plan_scratch_words(ranks, spec.local_experts(ranks), *ids.shape),
-        )
-        return [*spec.types(ranks, *ids.shape), ShapeDtypeStruct(scratch, jnp.int32)]
+        ranks, shape = self.group.ranks, ids.shape[-2:]
+        scratch = native.limits().plan_scratch_words(ranks, spec.local_experts(ranks), *shape)
+        return [*spec.types(ranks, *shape), ShapeDtypeStruct((scratch,), jnp.int32)]
 
     def _call(
         self, name: str, operands: list[Array | None], types: list[Any], attributes: dict[str, int]
@@ -104,6 +104,14 @@ class FfiBackend:
 
 def _lower_on_host(ctx: Any, *operands: Any, target: str, numbers: Any, **_: Any) -> Any:
     return jax.ffi.ffi_lowering(target)(ctx, *operands, **dict(numbers))
+
+
+def _finished(plan: PlanArrays, spec: PlanSpec) -> list[Array]:
+    """The flattened plan. The kernels leave `weight_of` unwritten if there are no weights."""
+    if spec.has_weights:
+        return plan.flat()
+    zero = jnp.zeros_like(plan.routing.weight_of)
+    return plan._replace(routing=plan.routing._replace(weight_of=zero)).flat()
 
 
 def _row_types(leaves: Sequence[Array], spec: MoveSpec) -> list[ShapeDtypeStruct]:

@@ -45,7 +45,12 @@ class XlaBackend:
 
     def plan(self, ids: Array, spec: PlanSpec) -> Sequence[Array]:
         rank = lax.axis_index(self._axes)
-        return make_plan(self._gather(ids).reshape(self._ranks, *ids.shape), rank, spec).flat()
+        everyones = self._gather(ids).reshape(self._ranks, *ids.shape)
+        if not spec.has_weights:
+            return make_plan(everyones, rank, spec).flat()
+        # The call was traced for a native backend, whose place this one has taken.
+        plan = make_plan(everyones[:, 0], rank, spec)
+        return plan._replace(routing=plan.routing._replace(weight_of=everyones[:, 1])).flat()
 
     def dispatch(
         self,

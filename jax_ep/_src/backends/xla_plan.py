@@ -38,7 +38,7 @@ def _lay_out(wanted: Array, counts: Array, rank_of: Array, spec: PlanSpec) -> Pl
     gaps = jnp.stack([starts + counts, starts + padded, ends.at[-1].set(spec.capacity)], axis=1)
     zero = jnp.zeros(1, jnp.int32)
     return PlanArrays(
-        Routing(row_of=zero, rank_of=rank_of, gaps=gaps, failed=zero),
+        Routing(row_of=zero, rank_of=rank_of, gaps=gaps, failed=zero, weight_of=zero),
         group_sizes=sizes,
         counts=counts,
         row_expert=jnp.searchsorted(ends, jnp.arange(spec.capacity), side="right"),

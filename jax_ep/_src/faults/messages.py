@@ -12,6 +12,7 @@ from jax_ep._src.faults.local_group import LocalGroup
 _WRONG_MESH = 0
 
 _FLAGS = {"batched", "weights", "weight_gradients", "fp8_pow2", "quantize", "float32_wire"}
+_FLAGS |= {"weights_with_ids", "shares_choices"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,7 +60,8 @@ def pipeline(
     first, last, count = chunks[0], chunks[-1], len(chunks)
     if count == 1:
         rows = api.dispatch(first.x, first.plan, **first.dispatch_options)
-        return [api.combine(experts(params, rows, first.plan), first.plan, **first.combine_options)]
+        output = experts(params, rows, first.plan)
+        return [api.combine_as_planned(output, first.plan, **first.combine_options)]
 
     arriving = api.dispatch_start(first.x, first.plan, **first.dispatch_options)
     # Sharing costs nothing here. In the backward pass it is a sum, which runs beside the exchange.
@@ -76,7 +77,9 @@ def pipeline(
             arriving = api.dispatch_start(after.x, after.plan, **after.dispatch_options)
         if i > 0:
             before = chunks[i - 1]
-            leaving = api.combine_start(outputs[-1], before.plan, **before.combine_options)
+            leaving = api.combine_as_planned_start(
+                outputs[-1], before.plan, **before.combine_options
+            )
         with card.beside_exchange(group):
             own = jax.tree.unflatten(structure, [each[i] for each in shared])
             outputs.append(experts(own, rows, chunk.plan))
@@ -84,7 +87,7 @@ def pipeline(
             rows = api.dispatch_finish(arriving)
         if i > 0:
             results.append(api.combine_finish(leaving))
-    return [*results, api.combine(outputs[-1], last.plan, **last.combine_options)]
+    return [*results, api.combine_as_planned(outputs[-1], last.plan, **last.combine_options)]
 
 
 # Under `jit` the rule is the same object in each layer, so equal layers are still seen as equal.

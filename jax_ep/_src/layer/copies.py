@@ -104,15 +104,16 @@ def _add_up(rows: Array, index: Array, group: Group) -> Array:
     tokens, capacity = results * pieces, count * pieces
     index = index[:, :, None]
     row_of = jnp.where(index < 0, -1, index * pieces + lax.iota(jnp.int32, pieces))
-    # Combine reads `rank_of` only to count the choices for excluded ranks, and we have none.
+    # With `shares_choices`, combine reads `rank_of` only to count choices for excluded ranks.
     # `gaps` says that the rows are one group, with no padding and no tail.
     routing = Routing(
         row_of=row_of.reshape(group.ranks, tokens, 1),
         rank_of=jnp.full((tokens, 1), -1, jnp.int32),
         gaps=jnp.full((1, 3), capacity, jnp.int32),
         failed=jnp.zeros(1, jnp.int32),
+        weight_of=jnp.zeros(1, jnp.int32),
     )
     rows, *arrays = operands.varying(group, rows.reshape(capacity, width // pieces), *routing)
-    spec = MoveSpec(capacity, batched=False, zero_tail=False)
+    spec = MoveSpec(capacity, batched=False, zero_tail=False, shares_choices=True)
     sums = exchange.combine(Routing(*arrays), [(rows, None)], group=group, spec=spec)
     return sums.reshape(results, width)

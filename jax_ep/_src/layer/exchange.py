@@ -50,7 +50,8 @@ class Exchange:
         self, group: Group, cut_axes: set[str], experts: int, params: Tree, tokens: Tokens
     ) -> tuple[Array, Array]:
         ids = tokens.ids
-        parts = chunks.split(Tokens(None, ids, None), max(min(self.chunks, len(ids)), 1))
+        later_weights = self._options(tokens.weights)[1]["weights"]
+        parts = chunks.split(Tokens(None, ids, later_weights), max(min(self.chunks, len(ids)), 1))
         _, spec = operands.ids_and_spec(parts[0].ids, group, experts, None, self.align, None)
         capacity = self._capacity(parts[0].ids.size, spec.local_experts(group.ranks), group.ranks)
         always_fits = capacity >= spec.capacity
@@ -59,7 +60,9 @@ class Exchange:
 
         one_round = functools.partial(self._one_round, group)
         capacity = min(capacity, spec.capacity)
-        whole = [plans.of_all_rounds(part.ids, group, spec, capacity) for part in parts]
+        whole = [
+            plans.of_all_rounds(part.ids, part.weights, group, spec, capacity) for part in parts
+        ]
         if always_fits:
             return one_round(tokens, params, whole), jnp.int32(1)
 
@@ -87,8 +90,9 @@ class Exchange:
     def _in_one_call(self, group: Group, spec: PlanSpec, params: Tree, tokens: Tokens) -> Array:
         """The tokens travel with their ids, and do not wait for the plan."""
         going, returning = self._options(tokens.weights)
-        rows, plan = api.send_with_ids(tokens.x, tokens.ids, group, spec, **going, separable=True)
-        return api.combine(self._experts(params, rows, plan), plan, **returning)
+        going |= {"separable": True, "later_weights": returning["weights"]}
+        rows, plan = api.send_with_ids(tokens.x, tokens.ids, group, spec, **going)
+        return api.combine_as_planned(self._experts(params, rows, plan), plan, **returning)
 
     def _one_round(self, group: Group, tokens: Tokens, params: Tree, own: plans.Plans) -> Array:
         each = [

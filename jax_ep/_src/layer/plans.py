@@ -21,11 +21,16 @@ from jax_ep._src.primitives import maximum, planning
 Plans = list[Plan]
 
 
-def of_all_rounds(ids: Array, group: Group, spec: PlanSpec, capacity: int) -> Plan:
-    """The plan for `spec`, whose rows are filled up to a whole number of rounds."""
+def of_all_rounds(
+    ids: Array, weights: Array | None, group: Group, spec: PlanSpec, capacity: int
+) -> Plan:
+    """The plan for `spec`, whose rows are filled up to a whole number of rounds.
+
+    `weights` are those that its combines will take.
+    """
     spec = dataclasses.replace(spec, capacity=spec.capacity + -spec.capacity % capacity)
     [ids] = operands.varying(group, ids)
-    return from_arrays(planning.plan(ids, group, spec), group.axes, batched=False)
+    return from_arrays(planning.plan(ids, group, spec, weights), group.axes, batched=False)
 
 
 @functools.partial(jax.jit, static_argnames="capacity", inline=True)

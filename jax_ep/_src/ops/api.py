@@ -154,14 +154,18 @@ def send_with_ids(
     zero_tail: bool = True,
     *,
     separable: bool = False,
+    later_weights: Array | None = None,
 ) -> tuple[Tree, Plan]:
-    """`plan_and_dispatch` for ids that have been checked. See `planning` for `separable`."""
+    """`plan_and_dispatch` for ids that have been checked.
+
+    See `planning` for `separable` and `later_weights`.
+    """
     [ids] = operands.varying(group, ids)
     move = MoveSpec(spec.capacity, spec.batched, zero_tail)
     arguments = FlatArguments(x, weights, wire, quantize, ids, group, move)
     first, *others = arguments.buckets
     arrays, rows = planning.plan_and_dispatch(
-        ids, first.arrays, first.weights, group, spec, first.spec, separable
+        ids, first.arrays, first.weights, group, spec, first.spec, separable, later_weights
     )
     made = from_arrays(arrays, group.axes, spec.batched)
     results = [rows, *_send(others, _routing(made, group), group)]
@@ -216,6 +220,15 @@ def combine_finish(pending: Pending) -> Array:
     return finish("combine", pending)
 
 
+def combine_as_planned(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Array:
+    """A `combine` with the weights that the plan was given as its `later_weights`."""
+    return unpack(_combine(rows, plan, weights, True, wire, None, overlap=False, as_planned=True))
+
+
+def combine_as_planned_start(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Pending:
+    return _combine(rows, plan, weights, True, wire, None, overlap=True, as_planned=True)
+
+
 def _dispatch(
     x: Tree, plan: Plan, weights: Any, zero_tail: Any, wire: Any, quantize: Any, overlap: bool
 ) -> Pending:
@@ -228,15 +241,24 @@ def _dispatch(
 
 
 def _combine(
-    rows: Any, plan: Plan, weights: Any, zero_tail: Any, wire: Any, addend: Any, overlap: bool
+    rows: Any,
+    plan: Plan,
+    weights: Any,
+    zero_tail: Any,
+    wire: Any,
+    addend: Any,
+    overlap: bool,
+    as_planned: bool = False,
 ) -> Pending:
     group = operands.group_of("combine_start" if overlap else "combine", plan)
-    routing = _routing(plan, group)
+    routing = _routing(plan, group, with_weights=as_planned)
     rows = checks.array("rows", rows)
     checks.summable("rows", rows, "combine")
     source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
     [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
     spec = _with_wire(_move_spec(plan, zero_tail, overlap), wire, rows.dtype)
+    if routing.weight_of.ndim > 1:
+        spec = dataclasses.replace(spec, has_planned_weights=True)
     ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
     weights = operands.weights_for(weights, ids.shape)
     addend = operands.addend_for(addend, tokens + rows.shape[leaf.leading :], rows.dtype)
@@ -247,8 +269,9 @@ def _combine(
     return begin("combine", group, OutputSpec.of_array(leaf.form(), tokens), [[y]])
 
 
-def _routing(plan: Plan, group: Group) -> Routing:
-    return Routing(*operands.varying(group, *plan._routing))
+def _routing(plan: Plan, group: Group, with_weights: bool = False) -> Routing:
+    routing = plan._routing if with_weights else plan._routing.without_weights()
+    return Routing(*operands.varying(group, *routing))
 
 
 def _move_spec(plan: Plan, zero_tail: Any, overlap: bool) -> MoveSpec:

@@ -103,14 +103,26 @@ def register_batching(primitive: Primitive, rule: Callable[..., Batched] | None 
         manual = jax.sharding.get_abstract_mesh().manual_axes
         if manual and (explicit := axis_data.explicit_mesh_axis) and explicit[0] not in manual:
             return _map_over_explicit_axes(primitive, explicit, operands, axes, **params)
-        if all(axis is None for axis in axes):
-            results = primitive.bind(*operands, **params)
-            return results, [None] * len(results)
-        if spread := [name for name in axis_data.spmd_name or () if name in manual]:
+        spread = [name for name in axis_data.spmd_name or () if name in manual]
+        if spread and any(axis is not None for axis in axes):
             return default([varying_over(x, spread) for x in operands], axes, **params)
-        return (rule or default)(operands, axes, **params)
+        return bind_batched(primitive, rule or default, operands, axes, **params)
 
     batching.fancy_primitive_batchers[primitive] = batch
+
+
+def bind_batched(
+    primitive: Primitive,
+    rule: Callable[..., Batched],
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    **params: Any,
+) -> Batched:
+    """Applies the primitive's batching rule, or binds it once if no operand has a batch axis."""
+    if any(axis is not None for axis in axes):
+        return rule(operands, axes, **params)
+    results = primitive.bind(*operands, **params)
+    return results, [None] * len(results)
 
 
 def varying_over(x: Array, names: Sequence[str]) -> Array:

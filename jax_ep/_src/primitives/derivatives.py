@@ -74,7 +74,9 @@ def _uncompressed(spec: MoveSpec, **params: Any) -> dict[str, Any]:
             "a dispatch with quantize= cannot be differentiated, since JAX would round its "
             "cotangents to FP8; pass wire= in its place, or put the call in a jax.custom_vjp"
         )
-    return {"spec": dataclasses.replace(spec.with_fp8(None), is_backward=False), **params}
+    # A tangent's weights may not be the ones that the plan has.
+    spec = dataclasses.replace(spec.with_fp8(None), is_backward=False, has_planned_weights=False)
+    return {"spec": spec, **params}
 
 
 def _backward(**params: Any) -> dict[str, Any]:

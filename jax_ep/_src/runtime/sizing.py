@@ -23,8 +23,9 @@ def describe(
 ) -> Connection:
     """Returns the connection with no buffers yet. It needs no GPU, and only the `host` module."""
     backend = "host" if module == "host" else "cuda"
-    channels = topology.count_channels(backend, settings, places, queue_pairs)
-    size = topology.layout(native.limits(), settings, nodes, channels).total_bytes
+    most = topology.count_channels(backend, settings, places, queue_pairs)
+    layout = topology.layout(native.limits(), settings, nodes, most)
+    channels, size = layout.channels, layout.total_bytes
     group = dataclasses.replace(
         settings.group(backend), module=module, has_local_peers=has_local_peers
     )

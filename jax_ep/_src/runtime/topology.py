@@ -109,7 +109,7 @@ def find_nodes(
 def count_channels(
     backend: str, settings: Settings, places: list[Place], queues: int | None
 ) -> int:
-    """Picks the number of channels. Each takes an SM on `cuda`, and `host` runs them in turn.
+    """Picks the most channels. Each takes an SM on `cuda`, and `host` runs them in turn.
 
     `queues` is the number of queue pairs to a peer, or None if no group spans nodes.
     """
@@ -122,7 +122,7 @@ def count_channels(
         sharers = collections.Counter(place.gpu for place in places)
         fit = min((place.sms - spare) // sharers[place.gpu] for place in places)
         # A rank with peers is limited by its links, which half of the SMs can saturate. A network
-        # is slower still, and with fewer channels its messages are larger.
+        # is slower still, and for many nodes the layout takes fewer again.
         fraction = 1 if is_alone else 2 if queues is None else 4
         enough = (min(place.sms for place in places) - spare) // fraction
         most = min(fit, settings.num_sms or enough)

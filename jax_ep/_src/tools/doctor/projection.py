@@ -31,7 +31,7 @@ def _channels(job: Job, device: Any, sms: int) -> int:
     return topology.count_channels("cuda", trial.settings_of(job, device), places, queues)
 
 
-def _record(job: Job, experts: int, channels: int) -> dict[str, messages.Trace]:
+def _record(job: Job, experts: int, channels: int) -> messages.Record:
     """Raises ValueError for a job that cannot be projected."""
     if job.ranks % (job.ranks_per_node or 1):
         raise ValueError("the model needs nodes of one size")
@@ -64,10 +64,9 @@ def show(report: Report, backend: str, device: Any, job: Job) -> None:
     gpu = card.of_mesh(AbstractMesh((), ()))
     if backend == "cuda":
         gpu = gpu._replace(name=device.device_kind, sms=topology.locate(backend, device).sms)
-    channels = _channels(job, device, gpu.sms)
     experts = job.experts or _USUAL_EXPERTS + -_USUAL_EXPERTS % job.ranks
     try:
-        traces = _record(job, experts, channels)
+        channels, traces = _record(job, experts, _channels(job, device, gpu.sms))
     except StateError as error:
         return report.problem("projection", str(error))
     except ValueError as error:

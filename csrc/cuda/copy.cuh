@@ -1,0 +1,36 @@
+// How a warp copies a part of a row to one place or several.
+#pragma once
+
+#include "csrc/cuda/segment.cuh"
+
+namespace jax_ep::gpu {
+
+// Each lane loads this many vectors before it stores any, so an SM has 56 KB of loads in flight.
+constexpr int kDepth = 7;
+using CopySegment = Segment<kVectorBytes, kDepth>;
+
+// Copies `bytes` from `from` to several places, with loads and stores of N bytes.
+// `for_each_place(use)` must call `use(place)` for each of them.
+template <int N, class ForEachPlace>
+__device__ __forceinline__ void copy_by(const std::byte* from, Cache reading, int bytes,
+                                        ForEachPlace for_each_place, Cache writing) {
+  using Segment = Segment<N, N == kVectorBytes ? kDepth : 4>;
+  JAX_EP_NO_UNROLL
+  for (Segment segment(0, bytes); segment.first < bytes; segment.first += Segment::kWidth) {
+    Vector<std::byte, N> x[Segment::kDepth];
+    segment.for_each([&](int d, int at) { x[d] = segment.load(from, at, reading); });
+    for_each_place([&](std::byte* place) {
+      segment.for_each([&](int d, int at) { segment.store(x[d], place, at, writing); });
+    });
+  }
+}
+
+// Calls `copy_by` with the widest access of at most `access` bytes.
+template <class... Arguments>
+__device__ __forceinline__ void copy(int access, Arguments... arguments) {
+  if (access == kVectorBytes) return copy_by<kVectorBytes>(arguments...);
+  if (access >= 4) return copy_by<4>(arguments...);
+  copy_by<1>(arguments...);
+}
+
+}  // namespace jax_ep::gpu
