@@ -70,11 +70,12 @@ struct Layout {
     const int index = (2 * channel + parity) * weight_grad_areas() + area;
     return reinterpret_cast<float*>(buffer + weight_grads_at + index * weight_grads_bytes);
   }
-  JAX_EP_HOST_DEVICE std::byte* slot(std::byte* buffer, int channel, int slot) const {
-    return buffer + rings_at + (channel * kNodeSlots + slot) * slot_bytes;
+  // These two give a slot's offset in the buffer.
+  JAX_EP_HOST_DEVICE int64_t slot_at(int channel, int slot) const {
+    return rings_at + (channel * kNodeSlots + slot) * slot_bytes;
   }
-  JAX_EP_HOST_DEVICE std::byte* link_slot(std::byte* buffer, int channel, int slot) const {
-    return buffer + link_rings_at + (channel * kLinkSlots + slot) * link_slot_bytes;
+  JAX_EP_HOST_DEVICE int64_t link_slot_at(int channel, int slot) const {
+    return link_rings_at + (channel * kLinkSlots + slot) * link_slot_bytes;
   }
 };
 

@@ -21,6 +21,8 @@ namespace jax_ep {
 
 // This is the widest load or store of one thread.
 constexpr int kVectorBytes = 16;
+// The threads of a warp.
+constexpr int kWarp = 32;
 
 template <class To, class From>
 JAX_EP_HOST_DEVICE To bit_cast(const From& from) {
@@ -55,12 +57,14 @@ struct Division {
 // than its rounding error can move it, as long as a is small.
 JAX_EP_HOST_DEVICE Division divide(int a, int b) {
 #ifdef __CUDA_ARCH__
-  if (__builtin_expect(a < 1 << 19, true)) {
-    const int quotient = __fdividef(a + 0.5f, b);
-    return {quotient, a - quotient * b};
-  }
-#endif
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(static_cast<float>(b)));
+  int quotient = (a + 0.5f) * reciprocal;
+  if (__builtin_expect(a >= 1 << 19, false)) quotient = static_cast<unsigned>(a) / b;
+  return {quotient, a - quotient * b};
+#else
   return {a / b, a % b};
+#endif
 }
 
 template <class T>

@@ -98,7 +98,7 @@ struct Tiling {
   // Returns the channel's number of tiles. If it has no tokens, its tiles are empty.
   JAX_EP_HOST_DEVICE int size(const ChannelTokens& own) const {
     if (slices > 1) return 1;
-    return own.size <= tokens ? passes : ceil_div(own.size, tokens) * passes;
+    return own.size <= tokens ? passes : divide(own.size + tokens - 1, tokens).quotient * passes;
   }
 
   JAX_EP_HOST_DEVICE Tile tile(const ChannelTokens& own, int index) const {

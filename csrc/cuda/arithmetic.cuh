@@ -19,7 +19,7 @@ __device__ __forceinline__ void with_dispatch_segment(const DispatchCall& call, 
 template <class T>
 __device__ __forceinline__ int64_t row_offset(const DispatchCall& call, const Step& step,
                                               const WorkItem& item, int j) {
-  return (work_list().row[item.entry + j] * call.width + step.tile.column) * sizeof(T);
+  return (rows_of(item)[j].row * call.width + step.tile.column) * sizeof(T);
 }
 
 __device__ __forceinline__ const std::byte* token_of(const DispatchCall& call, const Step& step,
@@ -38,7 +38,7 @@ struct CastStager {
         const Segment segment(part, step.tile.width);
         Fragment<Floats<T>, Segment> x;
         x.load({}, segment, own_token(call, step, i));
-        const Scaled format(call.fp8, staging(step));
+        const Scaled format(call.fp8);
         Fragment<Scaled, Segment> cast;
         segment.for_each([&](int d, int) {
           float values[Segment::N];
@@ -46,7 +46,10 @@ struct CastStager {
           cast.bits[d] = format.cast(values);
         });
         for_each_staged_row(call, step, i, [&](std::byte* row) {
-          segment.for_each([&](int d, int at) { format.store(segment, row, at, cast.bits[d]); });
+          with_cache(staging(step), [&](Cache cache) {
+            const Scaled staged(call.fp8, cache);
+            segment.for_each([&](int d, Column at) { staged.store(segment, row, at, cast.bits[d]); });
+          });
         });
       });
     });
@@ -68,9 +71,9 @@ struct WeightedRows {
             Fragment<Format, Segment> x;
             x.load({call.fp8, staging(step)}, segment, token_of(call, step, item));
             JAX_EP_NO_UNROLL
-            for (int j = 0; j < item.rows; ++j) {
+            for (int j = 0; j < item.size; ++j) {
               x.store(Floats<T>(), segment, call.leaf[0].rows + row_offset<T>(call, step, item, j),
-                      work_list().weight[item.entry + j]);
+                      rows_of(item)[j].weight);
             }
           });
     });
@@ -105,20 +108,27 @@ struct WeightGradRows {
   __device__ __forceinline__ static void add_dot_products(const DispatchCall& call,
                                                           const Step& step, const WorkItem& item,
                                                           int part, float* sums) {
-    for (int j = lane(); j < item.rows; j += kWarp) sums[j] = 0;
+    for (int j = lane(); j < item.size; j += kWarp) sums[j] = 0;
     JAX_EP_NO_UNROLL
     for (; part < Segment::count(step.tile.width); part += kParts) {
       const Segment segment(part, step.tile.width);
       Fragment<Row, Segment> x;
       x.load({{}, staging(step)}, segment, token_of(call, step, item));
+      // The loop below waits for each row in turn, so the later ones start on their way now.
       JAX_EP_NO_UNROLL
-      for (int j = 0; j < item.rows; ++j) {
+      for (int j = 1; j < item.size; ++j) {
+        const int column = segment.first + lane() * Segment::kDepth * Segment::N;
+        const std::byte* row = call.expert_output + row_offset<T>(call, step, item, j);
+        if (column < segment.width) Block::prefetch(row + column * sizeof(T));
+      }
+      JAX_EP_NO_UNROLL
+      for (int j = 0; j < item.size; ++j) {
         const int64_t at = row_offset<T>(call, step, item, j);
         Fragment<Row, Segment> output;
         output.load({}, segment, call.expert_output + at);
         x.keep_narrow();
         if (call.weighted) {
-          x.store(Row(), segment, call.leaf[0].rows + at, work_list().weight[item.entry + j]);
+          x.store(Row(), segment, call.leaf[0].rows + at, rows_of(item)[j].weight);
           x.keep_narrow();
         }
         const float sum = dot(segment, x, output);
@@ -130,28 +140,32 @@ struct WeightGradRows {
   __device__ __forceinline__ static void make_rows(const DispatchCall& call,
                                                    const ScatterStep& step) {
     struct Memory {
-      WorkList list;
-      float sums[kParts][WorkList::kEntries];
+      RowList list;
+      float sums[kParts][RowEntry::kMost];
     };
     auto& sums = workspace<Memory>().sums;
     with_dispatch_segment<T, false>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = min(kParts, Segment::count(step.tile.width));
       const auto work = [&](const WorkItem& item, int part) {
-        add_dot_products<Segment>(call, step, item, part, sums[part] + item.entry);
+        add_dot_products<Segment>(call, step, item, part, sums[part] + item.first);
       };
       const auto finish = [&](const WorkItem& item) {
         float* weight_grads =
             weight_grads_of(step, item.token.source, item.token.i, call.routing.top_k);
-        for (int entry = item.entry + lane(); entry < item.entry + item.rows; entry += kWarp) {
-          float* total = weight_grads + work_list().choice[entry];
+        for (int entry = item.first + lane(); entry < item.first + item.size; entry += kWarp) {
+          float* total = weight_grads + RowList::get().entries[entry].choice;
           // This block stored the total of the earlier columns in an earlier step.
           float dot = step.tile.column == 0 ? 0 : __ldcg(total);
           for (int part = 0; part < parts; ++part) dot += sums[part][entry];
           __stcg(total, dot);
         }
       };
-      for_each_token(call, step, parts, work, finish);
+      for_each_row_list(call, step, [&](RowList& list) {
+        for_each_task(list, parts, work);
+        __syncthreads();
+        for (int i = warp(); i < list.size; i += kWarps) finish(list.items[i]);
+      });
     });
   }
 };

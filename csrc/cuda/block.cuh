@@ -59,12 +59,8 @@ JAX_EP_DEVICE void Block::fill(void* data, int64_t bytes, uint32_t word) {
   if (tail + thread() < bytes) first[tail + thread()] = value;
 }
 
-JAX_EP_DEVICE void Block::prefetch(const void* data, int bytes) {
-  constexpr int kLine = 128;
-  JAX_EP_NO_UNROLL
-  for (int at = thread() * kLine; at < bytes; at += size() * kLine) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + at));
-  }
+JAX_EP_DEVICE void Block::prefetch(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
 JAX_EP_DEVICE uint64_t Atomics::load_acquire(uint64_t* word) {

@@ -14,17 +14,45 @@ __device__ __forceinline__ Cache staging(const Step& step) {
   return step.tile.tokens == step.tokens.size ? Cache::kPass : Cache::kKeep;
 }
 
-// Runs `for_each_item` over the tile's tokens, of all ranks, that have rows here. `item.peer` is
-// where the token is staged, or null if it is read from this rank's own arrays.
-template <class... Work>
-__device__ __forceinline__ void for_each_token(const DispatchCall& call, const ScatterStep& step,
-                                               int parts, Work... work) {
+// One row that a dispatch makes from a token.
+struct RowEntry {
+  static constexpr int kMost = 896;
+  static_assert(kMost >= kMaxTopK);
+
+  int32_t row;
+  float weight;
+  int choice;
+};
+
+using RowList = WorkList<RowEntry>;
+
+// Returns the first of an item's rows.
+__device__ __forceinline__ const RowEntry* rows_of(const WorkItem& item) {
+  return RowList::get().entries + item.first;
+}
+
+// Calls `work(list)` for each batch of the tile's tokens, of all ranks, that have rows here.
+// `item.peer` is where a token is staged, or null if it is read from this rank's own arrays.
+template <class Work>
+__device__ __forceinline__ void for_each_row_list(const DispatchCall& call, const ScatterStep& step,
+                                                  Work work) {
+  const auto append = [&](TokenLanes<RowEntry>& lanes) {
+    lanes.append_rows(call, step, [](auto... fields) { return RowEntry{fields...}; });
+  };
   const auto prepare = [&](WorkItem& item) {
-    if (item.rows == 0 || !is_staged(call, step, item.token.source)) return item.rows > 0;
+    if (item.size == 0 || !is_staged(call, step, item.token.source)) return item.size > 0;
     item.peer = staged_token(step, item.token.source, item.token.i);
     return item.peer != nullptr;
   };
-  for_each_item(call, step, step.all_tokens(), parts, prepare, work...);
+  const int top_k = call.routing.top_k;
+  for_each_batch<RowEntry>(step, step.all_tokens(), top_k, top_k, append, prepare, work);
+}
+
+// One warp calls `work(item, part)` for each part < `parts` of each of those tokens.
+template <class Work>
+__device__ __forceinline__ void for_each_token(const DispatchCall& call, const ScatterStep& step,
+                                               int parts, Work work) {
+  for_each_row_list(call, step, [&](RowList& list) { for_each_task(list, parts, work); });
 }
 
 // One warp calls `work(i, part)` for each part of each of this rank's tokens in the tile.
@@ -53,13 +81,15 @@ __device__ __forceinline__ void for_each_staged_row(const DispatchCall& call,
 // Cuts the leaves of a token in a tile into parts that a warp can copy with one load of a segment.
 class Parts {
  public:
-  __device__ Parts(const DispatchCall& call, const Tile& tile) : call_(call), tile_(tile) {}
+  __device__ __forceinline__ Parts(const DispatchCall& call, const Tile& tile)
+      : call_(call), tile_(tile), first_(span_of(call, tile, 0)) {}
 
   __device__ __forceinline__ int size() const {
-    int parts = 0;
+    int parts = CopySegment::count(first_.bytes);
     JAX_EP_NO_UNROLL
-    for (int j = 0; j < call_.leaves; ++j)
+    for (int j = 1; j < call_.leaves; ++j) {
       parts += CopySegment::count(span_of(call_, tile_, j).bytes);
+    }
     return parts;
   }
 
@@ -67,7 +97,7 @@ class Parts {
   template <class Use>
   __device__ __forceinline__ void find(int part, Use use) const {
     int j = 0;
-    Span span = span_of(call_, tile_, 0);
+    Span span = first_;
     while (part >= CopySegment::count(span.bytes)) {
       part -= CopySegment::count(span.bytes);
       span = span_of(call_, tile_, ++j);
@@ -80,6 +110,7 @@ class Parts {
  private:
   const DispatchCall& call_;
   const Tile& tile_;
+  const Span first_;  // Most calls have only this leaf.
 };
 
 // Returns the widest access that the span's alignment allows.
@@ -113,10 +144,10 @@ struct CopiedRows {
         const std::byte* x =
             item.peer ? item.peer + span.at : own_span(leaf, span, step.token(item.token.i));
         std::byte* first = leaf.rows + span.from;
-        const int32_t* rows = work_list().row + item.entry;
-        const auto for_each_place = [&, count = item.rows](auto use) {
+        const RowEntry* rows = rows_of(item);
+        const auto for_each_place = [&, count = item.size](auto use) {
           JAX_EP_NO_UNROLL
-          for (int j = 0; j < count; ++j) use(first + rows[j] * leaf.row_bytes);
+          for (int j = 0; j < count; ++j) use(first + rows[j].row * leaf.row_bytes);
         };
         copy(access_of(leaf, span), x, staging(step), span.bytes, for_each_place, Cache::kPass);
       });

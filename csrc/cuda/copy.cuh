@@ -18,9 +18,13 @@ __device__ __forceinline__ void copy_by(const std::byte* from, Cache reading, in
   JAX_EP_NO_UNROLL
   for (Segment segment(0, bytes); segment.first < bytes; segment.first += Segment::kWidth) {
     Vector<std::byte, N> x[Segment::kDepth];
-    segment.for_each([&](int d, int at) { x[d] = segment.load(from, at, reading); });
+    with_cache(reading, [&](Cache cache) {
+      segment.for_each([&](int d, Column at) { x[d] = segment.load(from, at, cache); });
+    });
     for_each_place([&](std::byte* place) {
-      segment.for_each([&](int d, int at) { segment.store(x[d], place, at, writing); });
+      with_cache(writing, [&](Cache cache) {
+        segment.for_each([&](int d, Column at) { segment.store(x[d], place, at, cache); });
+      });
     });
   }
 }

@@ -30,53 +30,70 @@ struct RowOps {
     }
   }
 
-  // Adds `terms`, which are one token's, to `total`.
+  // Returns the sum of `terms`, which are one token's.
   template <class Segment>
-  __device__ __forceinline__ static void add_token(const CombineCall& call, const Term* terms,
-                                                   Sum<Segment>& total) {
-    constexpr int kRun = Segment::N == 1 ? 1 : kTerms;
+  __device__ __forceinline__ static Sum<Segment> add_token(const CombineCall& call,
+                                                           const Term* terms,
+                                                           const Segment& segment) {
     const int top_k = call.routing.top_k;
-    Sum<Segment> of_rank = total;
+    Sum<Segment> total, of_rank;
     JAX_EP_NO_UNROLL
-    for (int first = 0; first < top_k; first += kRun) {
-      Fragment<Row, Segment> rows[kRun] = {};
-      uint8_t has_row[kRun] = {};
+    for (int first = 0; first < top_k; first += kTerms) {
+      // Lane j looks at term j, and votes tell the whole warp what it found.
+      const int count = min(kTerms, top_k - first);
+      const Term own = lane() < count ? terms[first + lane()] : Term{};
+      const uint8_t has_arrived = own.arrived ? *own.arrived : 1;
       // A row is loaded before it is known to have arrived, so that the two latencies overlap.
+      Fragment<Row, Segment> rows[kTerms];
+      float weights[kTerms];
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        if (first + j >= top_k || !terms[first + j].row) continue;
-        const Term& term = terms[first + j];
-        rows[j].load({}, total.segment, term.row);
-        has_row[j] = term.arrived ? *term.arrived : 1;
+      for (int j = 0; j < kTerms; ++j) {
+        const Term& term = terms[first + min(j, count - 1)];
+        rows[j].load_or_zero({}, segment, term.row);
+        weights[j] = term.weight;
       }
+      const unsigned ends = __ballot_sync(kAllLanes, own.is_last_of_its_rank);
+      const unsigned rounds = __ballot_sync(kAllLanes, own.arrived && call.wire == call.element);
+      const unsigned counts = __ballot_sync(kAllLanes, own.row && has_arrived);
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        if (first + j >= top_k) break;
-        const Term& term = terms[first + j];
-        if (has_row[j]) of_rank.add(rows[j], term.weight);
-        if (!term.is_last_of_its_rank) continue;
-        if (term.arrived && call.wire == call.element) of_rank.template round_to<T>();
-        of_rank.move_into(total);
+      for (int j = 0; j < kTerms; ++j) {
+        if (counts >> j & 1) of_rank.add(rows[j], weights[j]);
+        if (!(ends >> j & 1)) continue;
+        if (rounds >> j & 1) of_rank.template round_to<T>();
+        total.add(of_rank);
+        of_rank = {};
       }
+    }
+    return total;
+  }
+
+  template <class Segment>
+  __device__ __forceinline__ static void add_tokens(const CombineCall& call, const Step& step,
+                                                    const DirectLists& lists) {
+    const int parts = Segment::count(step.tile.width);
+    JAX_EP_NO_UNROLL
+    for (int task = warp(); task < step.tile.tokens * parts; task += kWarps) {
+      const auto [i, part] = divide(task, parts);
+      const Segment segment(part, step.tile.width);
+      const int64_t offset = token_offset(call, step, i);
+      Fragment<Row, Segment> addend;
+      addend.load_or_zero({}, segment, call.addend ? call.addend + offset : nullptr);
+      Sum<Segment> total = add_token(call, lists.terms + i * call.routing.top_k, segment);
+      total.add(addend, 1.0f);
+      total.store(Row(), segment, call.y + offset);
     }
   }
 
   __device__ __forceinline__ static void add_terms(const CombineCall& call, const Step& step,
                                                    const DirectLists& lists) {
+    // Loads of single elements need no alignment, and spread a narrow slice over more warps.
+    using Narrow = Segment<1, 2>;
     const bool is_whole =
         access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
-    with_segment<N, 1, false>(is_whole, [&](auto tag) {
-      using Segment = typename decltype(tag)::Type;
-      const int parts = Segment::count(step.tile.width);
-      JAX_EP_NO_UNROLL
-      for (int task = warp(); task < step.tile.tokens * parts; task += kWarps) {
-        const auto [i, part] = divide(task, parts);
-        Sum<Segment> total(part, step.tile.width);
-        add_token(call, lists.terms + i * call.routing.top_k, total);
-        if (call.addend) total.add_row(Row(), call.addend + token_offset(call, step, i));
-        total.store(Row(), call.y + token_offset(call, step, i));
-      }
-    });
+    if (is_whole && step.tile.width > kWarps * Narrow::kWidth) {
+      return add_tokens<Segment<N, 1>>(call, step, lists);
+    }
+    add_tokens<Narrow>(call, step, lists);
   }
 };
 
@@ -104,5 +121,5 @@ void preload_direct_combine() {
 
 void jax_ep::backend::direct_combine(const Comm& comm, const CombineCall& call, Stream stream) {
   const int blocks = min(comm.layout.channels, call.routing.tokens * call.tiling.slices);
-  gpu::launch(gpu::choose_kernel(call.element), {blocks}, stream, comm, call);
+  gpu::launch(gpu::choose_kernel(call.element), blocks, stream, comm, call);
 }

@@ -52,5 +52,5 @@ void jax_ep::backend::dispatch(const Comm& comm, const DispatchCall& call, const
                     : call.fp8.block        ? Rows::kRestored
                                             : Rows::kWeighted;
   gpu::launch(gpu::choose_kernel(call.element, rows),
-              {small.channels ? small.channels : comm.layout.channels}, stream, comm, call, small);
+              small.channels ? small.channels : comm.layout.channels, stream, comm, call, small);
 }

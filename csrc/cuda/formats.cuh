@@ -15,6 +15,7 @@ namespace jax_ep::gpu {
 
 template <class T>
 struct Floats {
+  using Element = T;
   static constexpr bool kIsFp8 = false;
 
   template <int N>
@@ -22,9 +23,18 @@ struct Floats {
     Vector<T, N> vector;
 
     __device__ __forceinline__ void widen(float (&values)[N]) const {
-      T elements[N];
-      std::memcpy(elements, &vector, sizeof(vector));
-      for (int n = 0; n < N; ++n) values[n] = static_cast<float>(elements[n]);
+      if constexpr (std::is_same_v<T, __nv_bfloat16> && N > 1) {
+        // This takes one instruction a value, where the compiler's cast takes three a pair.
+        uint32_t pairs[N / 2];
+        std::memcpy(pairs, &vector, sizeof(vector));
+        for (int n = 0; n < N; ++n) {
+          values[n] = __uint_as_float(n % 2 ? pairs[n / 2] & 0xffff0000 : pairs[n / 2] << 16);
+        }
+      } else {
+        T elements[N];
+        std::memcpy(elements, &vector, sizeof(vector));
+        for (int n = 0; n < N; ++n) values[n] = static_cast<float>(elements[n]);
+      }
     }
   };
 
@@ -34,16 +44,21 @@ struct Floats {
 
   template <class Segment>
   __device__ __forceinline__ Bits<Segment::N> load(const Segment& segment, const std::byte* row,
-                                                   int column) const {
+                                                   Column column) const {
     return {segment.load(reinterpret_cast<const T*>(row), column, cache)};
   }
 
-  template <class Segment, int N>
-  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
-                                        const float (&values)[N]) const {
+  template <int N>
+  __device__ __forceinline__ static Bits<N> cast(const float (&values)[N]) {
     T elements[N];
     for (int n = 0; n < N; ++n) elements[n] = static_cast<T>(values[n]);
-    segment.store(bit_cast<Vector<T, N>>(elements), reinterpret_cast<T*>(row), column, cache);
+    return {bit_cast<Vector<T, N>>(elements)};
+  }
+
+  template <class Segment, int N>
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, Column column,
+                                        const float (&values)[N]) const {
+    segment.store(cast(values).vector, reinterpret_cast<T*>(row), column, cache);
   }
 };
 
@@ -102,9 +117,9 @@ struct Scaled {
 
   template <class Segment>
   __device__ __forceinline__ Bits<N> load(const Segment& segment, const std::byte* row,
-                                          int column) const {
+                                          Column column) const {
     if (column >= segment.width) return {};
-    return {load_word(reinterpret_cast<const uint2*>(row + column), cache),
+    return {load_word(reinterpret_cast<const uint2*>(column.in(row)), cache),
             load_word(reinterpret_cast<const float*>(row + scale_at(segment, column)), cache)};
   }
 
@@ -124,17 +139,17 @@ struct Scaled {
   }
 
   template <class Segment>
-  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, Column column,
                                         const float (&values)[N]) const {
     store(segment, row, column, cast(values));
   }
 
   template <class Segment>
-  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, int column,
+  __device__ __forceinline__ void store(const Segment& segment, std::byte* row, Column column,
                                         Bits<N> cast) const {
     const auto [bits, scale] = cast;
     const bool is_inside = column < segment.width;
-    if (is_inside) store_word(reinterpret_cast<uint2*>(row + column), bits, cache);
+    if (is_inside) store_word(reinterpret_cast<uint2*>(column.in(row)), bits, cache);
     if (is_inside & ((column & (fp8.block - 1)) == 0)) {
       store_word(reinterpret_cast<float*>(row + scale_at(segment, column)), scale, cache);
     }
@@ -142,7 +157,7 @@ struct Scaled {
 
  private:
   template <class Segment>
-  __device__ __forceinline__ int scale_at(const Segment& segment, int column) const {
+  __device__ __forceinline__ int scale_at(const Segment& segment, Column column) const {
     return Fp8::scales_at(segment.width) + 4 * (column >> (__ffs(fp8.block) - 1));
   }
 };
@@ -156,7 +171,17 @@ struct Fragment {
 
   __device__ __forceinline__ void load(Format format, const Segment& segment,
                                        const std::byte* row) {
-    segment.for_each([&](int d, int column) { bits[d] = format.load(segment, row, column); });
+    with_cache(format.cache, [&](Cache cache) {
+      format.cache = cache;
+      segment.for_each([&](int d, Column column) { bits[d] = format.load(segment, row, column); });
+    });
+  }
+
+  // Gives zeros if `row` is null.
+  __device__ __forceinline__ void load_or_zero(Format format, Segment segment,
+                                               const std::byte* row) {
+    if (!row) segment.width = 0;
+    load(format, segment, row);
   }
 
   // Call this inside a loop that uses a fragment. The compiler would otherwise widen the fragment
@@ -174,7 +199,7 @@ struct Fragment {
   template <class To>
   __device__ __forceinline__ void store(To to, const Segment& segment, std::byte* row,
                                         float weight = 1) const {
-    segment.for_each([&](int d, int column) {
+    segment.for_each([&](int d, Column column) {
       float values[N];
       bits[d].widen(values);
       for (int n = 0; n < N; ++n) values[n] *= weight;

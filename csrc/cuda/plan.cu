@@ -66,27 +66,27 @@ const bool kIsAsynchronous = true;
 
 void check_links(int device, const Comm& comm, const LinkCheckCall& call) {
   use(device);
-  launch(jax_ep_check_links, {call.channels}, nullptr, comm, call);
+  launch(jax_ep_check_links, call.channels, nullptr, comm, call);
   synchronize(device);
 }
 
 void entry_barrier(const Comm& comm, const MaxCall& call, Stream stream) {
-  launch(jax_ep_entry_barrier, {1}, stream, comm, call);
+  launch(jax_ep_entry_barrier, 1, stream, comm, call);
 }
 
 void all_reduce_max(const Comm& comm, const MaxCall& call, Stream stream) {
-  launch(jax_ep_max, {1}, stream, comm, call);
+  launch(jax_ep_max, 1, stream, comm, call);
 }
 
 void small_plan(const Comm& comm, const PlanCall& call, Stream stream) {
-  launch(jax_ep_plan_small, {call.channels}, stream, comm, call);
+  launch(jax_ep_plan_small, call.channels, stream, comm, call);
 }
 
 void large_plan(const Comm& comm, const PlanCall& call, Stream stream) {
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  launch(jax_ep_plan_count, {min(pieces, comm.layout.channels)}, stream, comm, call);
-  launch(jax_ep_plan_lay_out, {1}, stream, comm, call);
-  launch(jax_ep_plan_assign, {comm.layout.channels}, stream, comm, call);
+  launch(jax_ep_plan_count, min(pieces, comm.layout.channels), stream, comm, call);
+  launch(jax_ep_plan_lay_out, 1, stream, comm, call);
+  launch(jax_ep_plan_assign, comm.layout.channels, stream, comm, call);
 }
 
 }  // namespace jax_ep::backend

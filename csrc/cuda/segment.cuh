@@ -10,6 +10,13 @@ namespace jax_ep::gpu {
 // call would then have to fetch again.
 enum class Cache { kPass, kKeep };
 
+// Calls `use(cache)` with a value that is known when compiling. Otherwise each access in `use` would
+// take a branch of its own.
+template <class Use>
+__device__ __forceinline__ void with_cache(Cache cache, Use use) {
+  cache == Cache::kPass ? use(Cache::kPass) : use(Cache::kKeep);
+}
+
 template <class Word>
 __device__ __forceinline__ Word load_word(const Word* word, Cache cache) {
   return cache == Cache::kPass ? __ldcs(word) : __ldcg(word);
@@ -59,6 +66,21 @@ struct Vector {
   }
 };
 
+// The first column of one of a lane's vectors. Its second part is known when compiling, so all the
+// lane's vectors of a row can share one address register.
+struct Column {
+  int of_lane, of_vector;
+
+  __device__ __forceinline__ operator int() const { return of_lane + of_vector; }
+  __device__ __forceinline__ bool is_below(int width) const {
+    return of_vector < opaque(width - of_lane);
+  }
+  template <class T>
+  __device__ __forceinline__ T* in(T* row) const {
+    return opaque(row + of_lane) + of_vector;
+  }
+};
+
 // The columns that a warp takes at once: `kDepth` vectors of N elements for each lane. A ragged
 // segment loads and stores single elements, so its rows need not consist of whole vectors.
 template <int kN, int kDepthOf, bool kIsRagged = false>
@@ -76,36 +98,38 @@ struct Segment {
   template <class Use>
   __device__ __forceinline__ void for_each(Use use) const {
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) use(d, first + (d * kWarp + lane()) * N);
+    for (int d = 0; d < kDepth; ++d) use(d, Column{first + lane() * N, d * kWarp * N});
   }
 
   // Columns past the tile load as zeros.
   template <class T>
-  __device__ __forceinline__ Vector<T, N> load(const T* row, int column, Cache cache) const {
+  __device__ __forceinline__ Vector<T, N> load(const T* row, Column column, Cache cache) const {
     if constexpr (kRagged) {
       T elements[N] = {};
       for (int n = 0; n < N; ++n) {
-        if (column + n < width) elements[n] = row[column + n];
+        if (column + n < width) elements[n] = column.in(row)[n];
       }
       return bit_cast<Vector<T, N>>(elements);
     } else {
       Vector<T, N> vector = {};
-      if (column < width) vector.load(row + column, cache);
+      const T* from = column.in(row);
+      if (column.is_below(width)) vector.load(from, cache);
       return vector;
     }
   }
 
   template <class T>
-  __device__ __forceinline__ void store(const Vector<T, N>& vector, T* row, int column,
+  __device__ __forceinline__ void store(const Vector<T, N>& vector, T* row, Column column,
                                         Cache cache) const {
     if constexpr (kRagged) {
       T elements[N];
       std::memcpy(elements, &vector, sizeof(vector));
       for (int n = 0; n < N; ++n) {
-        if (column + n < width) row[column + n] = elements[n];
+        if (column + n < width) column.in(row)[n] = elements[n];
       }
     } else {
-      if (column < width) vector.store(row + column, cache);
+      T* to = column.in(row);
+      if (column.is_below(width)) vector.store(to, cache);
     }
   }
 };

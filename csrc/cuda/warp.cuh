@@ -5,7 +5,6 @@
 
 namespace jax_ep::gpu {
 
-constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = ~0u;
 
 // At 128 registers a thread, one block of this size fills an SM.
@@ -15,6 +14,18 @@ constexpr int kWarps = kThreads / kWarp;
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarp; }
 __device__ __forceinline__ unsigned lanes_before() { return (1u << lane()) - 1; }
+
+// These return their argument, but hide from the compiler how it was computed. It then keeps the
+// value in a register, and does not compute it again at each use.
+__device__ __forceinline__ int opaque(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+template <class T>
+__device__ __forceinline__ T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
 
 // Each lane of a warp gives a pointer, and the whole warp then takes those that are not null, in
 // the order of the lanes.
@@ -48,7 +59,7 @@ __device__ __forceinline__ T& shared_part() {
   return *reinterpret_cast<T*>(memory + kOffset / sizeof(uint4));
 }
 
-// All phases of a kernel reuse the workspace, so each must end with a barrier.
+// The phases of a kernel reuse the workspace, so a barrier must lie between any two.
 template <class T>
 __device__ __forceinline__ T& workspace() {
   return shared_part<T, 0, kWorkspaceBytes>();

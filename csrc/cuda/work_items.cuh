@@ -1,4 +1,5 @@
-// Turns a tile into work for the warps. A work item is one token of one rank, with its rows here.
+// Turns a tile into work for the warps. A work item is one token of one rank, with a list of
+// entries: in a dispatch the rows to write, and in a combine the terms to add.
 #pragma once
 
 #include "csrc/cuda/block.cuh"
@@ -9,92 +10,119 @@ namespace jax_ep::gpu {
 struct WorkItem {
   std::byte* peer;  // Where the token is read from, or its sum is written to.
   TokenOfRank token;
-  int16_t entry;  // Where its `rows` entries begin in the arrays of `WorkList`.
-  int16_t rows;
+  int16_t first, size;  // Its entries in the `WorkList`.
 };
 
+template <class Entry>
 struct WorkList {
-  static constexpr int kEntries = 1024;
   static constexpr int kItems = 256;
-  static_assert(kEntries >= kMaxTopK);
 
   int size;
   int next_task;
   WorkItem items[kItems];
-  int32_t row[kEntries];
-  float weight[kEntries];
-  uint8_t choice[kEntries];
+  Entry entries[Entry::kMost];
+
+  __device__ __forceinline__ static WorkList& get() { return workspace<WorkList>(); }
 };
 
-__device__ __forceinline__ WorkList& work_list() { return workspace<WorkList>(); }
+// A few lanes of a warp, which list one token's entries together. The whole warp calls each method.
+template <class Entry>
+class TokenLanes {
+ public:
+  WorkItem item;  // All the lanes have the same.
 
-// Fills the work list from `count` tokens of the range, starting at `first`. It lists each token's
-// rows in the order of its choices, and adds an item if the token has work. A token takes as many
-// lanes as it has choices, rounded up to a power of two.
-template <class Call, class SomeStep, class Prepare>
-__device__ __forceinline__ void list_items(const Call& call, const SomeStep& step, TokenRange range,
-                                           int first, int count, Prepare prepare) {
-  WorkList& list = work_list();
-  const Routing& routing = call.routing;
-  const int shift = min(32 - __clz(routing.top_k - 1), 5), lanes = 1 << shift;
-  const int own = lane() & (lanes - 1);
-  const unsigned same_token = (kAllLanes >> (kWarp - lanes)) << (lane() - own);
-  JAX_EP_NO_UNROLL
-  for (int start = warp() * kWarp; start >> shift < count; start += kThreads) {
-    const int index = (start + lane()) >> shift;
-    const TokenOfRank token = index < count ? range.at(first + index, step.tile) : TokenOfRank{-1};
-    WorkItem item{nullptr, token, static_cast<int16_t>(index * routing.top_k), 0};
-    const int32_t* rows = routing.row_of + routing.choice(token.source, step.token(token.i));
+  __device__ __forceinline__ TokenLanes(WorkItem item, int lanes)
+      : item(item),
+        lanes_(lanes),
+        own_(lane() & (lanes - 1)),
+        mask_((kAllLanes >> (kWarp - lanes)) << (lane() - own_)) {}
+
+  __device__ __forceinline__ bool is_leader() const { return own_ == 0 && item.token.source >= 0; }
+
+  // Calls `find(i, entry)` for each i < candidates, and appends the entry if that returns true.
+  template <class Find>
+  __device__ __forceinline__ void append(int candidates, Find find) {
     JAX_EP_NO_UNROLL
-    for (int k = own; k - own < routing.top_k; k += lanes) {
-      const bool is_choice = token.source >= 0 && k < routing.top_k;
-      const int32_t row = is_choice ? rows[k] : -1;
-      const float weight =
-          is_choice && call.weighted ? weights_of(call, step, token.source, token.i)[k] : 1.0f;
-      const unsigned real = __ballot_sync(kAllLanes, routing.is_row(row)) & same_token;
-      if (routing.is_row(row)) {
-        const int entry = item.entry + item.rows + __popc(real & lanes_before());
-        list.row[entry] = row;
-        list.weight[entry] = weight;
-        list.choice[entry] = k;
-      }
-      item.rows += __popc(real);
+    for (int i = own_; i - own_ < candidates; i += lanes_) {
+      Entry entry;
+      const bool is_found = item.token.source >= 0 && i < candidates && find(i, entry);
+      const unsigned found = __ballot_sync(kAllLanes, is_found) & mask_;
+      const int index = item.first + item.size + __popc(found & lanes_before());
+      if (is_found) WorkList<Entry>::get().entries[index] = entry;
+      item.size += __popc(found);
     }
-    __syncwarp();  // `prepare` may read the entries that other lanes have written.
-    if (own == 0 && token.source >= 0 && prepare(item)) list.items[atomicAdd(&list.size, 1)] = item;
   }
-}
 
-// One thread calls `prepare(item)` for each token, which sets `item.peer` and says whether there is
-// work. Then one warp calls `work(item, part)` for each part < `parts` of each such item. Warps
-// take these tasks as they become free, and no result depends on which takes which. Once all are
-// done, one warp calls `finish(item)` for each item, if that is given.
-template <class Call, class SomeStep, class Prepare, class Work, class... Finish>
-__device__ __forceinline__ void for_each_item(const Call& call, const SomeStep& step,
-                                              TokenRange range, int parts, Prepare prepare,
-                                              Work work, Finish... finish) {
-  WorkList& list = work_list();
-  const int batch =
-      min(WorkList::kItems, WorkList::kEntries >> (32 - __clz(call.routing.top_k - 1)));
+  // Appends `entry_of(row, weight, choice)` for each of the token's rows on this rank, in the order
+  // of its choices.
+  template <class Call, class SomeStep, class EntryOf>
+  __device__ __forceinline__ void append_rows(const Call& call, const SomeStep& step,
+                                              EntryOf entry_of) {
+    const Routing& routing = call.routing;
+    const TokenOfRank token = item.token;
+    append(routing.top_k, [&](int k, Entry& entry) {
+      const int32_t row = routing.row_of[routing.choice(token.source, step.token(token.i)) + k];
+      const float weight = call.weighted ? weights_of(call, step, token.source, token.i)[k] : 1.0f;
+      entry = entry_of(row, weight, k);
+      return routing.is_row(row);
+    });
+  }
+
+ private:
+  const int lanes_, own_;
+  const unsigned mask_;
+};
+
+// Lists the range's tokens, as many at a time as fit, and calls `work(list)` on the whole block for
+// each such batch. It ends with no barrier, so a warp that runs out of work goes on at once.
+//
+// `append(lanes)` appends at most `most` entries of a token, and is fastest if each of its `append`
+// calls has at most `at_once` candidates. One thread then calls `prepare(item)`, which sets
+// `item.peer` and says whether there is work. No result depends on the order of the items.
+template <class Entry, class Append, class Prepare, class Work>
+__device__ __forceinline__ void for_each_batch(const Step& step, TokenRange range, int most,
+                                               int at_once, Append append, Prepare prepare,
+                                               Work work) {
+  WorkList<Entry>& list = WorkList<Entry>::get();
+  const int batch = min(list.kItems, divide(Entry::kMost, most).quotient);
+  const int shift = min(32 - __clz(at_once - 1), 5);  // A token takes 2^shift lanes.
+  JAX_EP_NO_UNROLL
   for (int first = 0; first < range.size(); first += batch) {
+    const int count = min(batch, range.size() - first);
+    __syncthreads();  // Other warps may still be working on the last list.
     if (threadIdx.x == 0) {
       list.size = 0;
       list.next_task = kWarps;
     }
     __syncthreads();
-    list_items(call, step, range, first, min(batch, range.size() - first), prepare);
-    __syncthreads();
-    for (int task = warp(), tasks = list.size * parts; task < tasks;) {
-      const auto [item, part] = divide(task, parts);
-      work(list.items[item], part);
-      if (lane() == 0) task = atomicAdd(&list.next_task, 1);
-      task = __shfl_sync(kAllLanes, task, 0);
+    JAX_EP_NO_UNROLL
+    for (int start = warp() * kWarp; start >> shift < count; start += kThreads) {
+      const int index = (start + lane()) >> shift;
+      TokenOfRank token = range.at(first + min(index, count - 1), step.tile);
+      if (index >= count) token.source = -1;
+      TokenLanes<Entry> lanes({nullptr, token, static_cast<int16_t>(index * most), 0}, 1 << shift);
+      append(lanes);
+      __syncwarp();  // `prepare` may read the entries that other lanes have written.
+      if (lanes.is_leader() && prepare(lanes.item)) {
+        list.items[atomicAdd(&list.size, 1)] = lanes.item;
+      }
     }
     __syncthreads();
-    if constexpr (sizeof...(finish) > 0) {
-      for (int v = warp(); v < list.size; v += kWarps) (finish(list.items[v]), ...);
-      __syncthreads();
-    }
+    work(list);
+  }
+}
+
+// One warp calls `work(item, part)` for each part < `parts` of each item. Warps take these tasks as
+// they become free. The first warp is the last to get one, since it has to end the call.
+template <class Entry, class Work>
+__device__ __forceinline__ void for_each_task(WorkList<Entry>& list, int parts, Work work) {
+  const int tasks = list.size * parts;
+  for (int task = kWarps - 1 - warp(); task < tasks;) {
+    const auto [item, part] = divide(task, parts);
+    work(list.items[item], part);
+    if (tasks <= kWarps) return;
+    if (lane() == 0) task = atomicAdd(&list.next_task, 1);
+    task = __shfl_sync(kAllLanes, task, 0);
   }
 }
 

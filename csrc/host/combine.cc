@@ -37,15 +37,16 @@ struct RowOps {
   static void add_up(const CombineCall& call, const ReduceStep& step) {
     const Format rows{call.element};
     for_each_token(step, step.tokens_added_here(), [&](TokenOfRank token) {
-      const int64_t offset = token_offset(call, step, token.i);
-      std::byte* total =
-          kIsOwner ? call.y + offset
-                   : step.reserve_total(token, first_choice(call.routing, step, token) >= 0);
-      if (!total) return;
       Values sum = sum_rows(call, step, token);
+      bool has_terms = first_choice(call.routing, step, token) >= 0;
       for (int sender = 0; sender < step.senders(); ++sender) {
-        if (const std::byte* sent = step.sent_sum(token, sender)) add_to(sum, wire_of(call), sent);
+        const std::byte* sent = step.sent_sum(token, sender);
+        if (sent) add_to(sum, wire_of(call), sent);
+        has_terms |= sent != nullptr;
       }
+      const int64_t offset = token_offset(call, step, token.i);
+      std::byte* total = kIsOwner ? call.y + offset : step.reserve_total(token, has_terms);
+      if (!total) return;
       if (kIsOwner && call.addend) add_to(sum, rows, call.addend + offset);
       (kIsOwner ? rows : wire_of(call)).write(total, sum);
     });

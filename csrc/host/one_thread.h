@@ -37,7 +37,7 @@ inline void Block::fill(void* data, int64_t bytes, uint32_t word) {
   }
 }
 
-inline void Block::prefetch(const void*, int) {}
+inline void Block::prefetch(const void*) {}
 
 template <class BinOf, class OnCount, class ItemOf, class OnItem>
 void Block::histogram(int items, int bins, BinOf bin_of, OnCount on_count, int wanted,

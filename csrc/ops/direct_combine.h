@@ -55,7 +55,7 @@ class DirectCombine {
       const auto [neighbour, i] = divide(index, choices_);
       const int owner = topology.neighbour(1 + neighbour);
       const std::byte* row = row_of(owner, i);
-      std::byte* slot = channel_.slot(channel_.route(owner).buffer, 0);
+      std::byte* slot = step_.slot(channel_.route(owner).buffer);
       *arrived(slot, topology.local, i) = row != nullptr;
       if (!row) return;
       lists().copy[Atomics::increment(&lists().copies) - 1] = {row, inbox(slot, i)};
@@ -66,10 +66,8 @@ class DirectCombine {
   // Sorts each token's choices: first this rank's, and then those of the other ranks in turn.
   JAX_EP_DEVICE void list_terms() const {
     const int top_k = routing_.top_k;
-    std::byte* slot = channel_.slot(channel_.own(), 0);
-    // The loop starts at the far end of the block, so that it runs beside `list_copies`.
-    JAX_EP_NO_UNROLL
-    for (int i = Block::size() - 1 - Block::thread(); i < choices_; i += Block::size()) {
+    std::byte* slot = step_.slot(channel_.own());
+    block_for_reversed(choices_, [&](int i) {
       const int k = divide(i, top_k).remainder, choice = step_.choice(i, top_k);
       Term term{row_of(channel_.rank(), i), nullptr, call_.weighted ? call_.weights[choice] : 1};
       const int32_t* ranks = routing_.rank_of + choice - k;
@@ -87,7 +85,7 @@ class DirectCombine {
         term.arrived = arrived(slot, turn, i);
       }
       lists().terms[i - k + before] = term;
-    }
+    });
   }
 
  private:
@@ -126,7 +124,6 @@ JAX_EP_DEVICE void run_direct_combine(const Comm& comm, int index, const Combine
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
   if (tokens.size == 0) return;
   const Routing& routing = call.routing;
-  Block::prefetch(routing.row_of, sizeof(int32_t) * routing.choice(comm.layout.ranks, 0));
   Channel channel(comm, index, call.fingerprint);
   DirectLists& lists = DirectCombine::lists();
   if (Block::thread() == 0) lists.copies = 0;
@@ -134,10 +131,10 @@ JAX_EP_DEVICE void run_direct_combine(const Comm& comm, int index, const Combine
     const Step step{channel, tokens, call.tiling.tile(tokens, 0), 0, 0};
     const DirectCombine direct(call, step);
     direct.list_copies();
-    direct.list_terms();
     Block::sync();
     RowOps::push_rows(call, step, lists);
     signal_node(channel, 0);
+    direct.list_terms();  // The last warps do this while the first one signals.
     if (!wait_for_node(channel, 0)) return false;
     RowOps::add_terms(call, step, lists);
     channel.advance(1, 0);

@@ -30,10 +30,14 @@ JAX_EP_DEVICE const float* weights_of(const DispatchCall& call, const ScatterSte
 template <class IsThere>
 JAX_EP_DEVICE bool is_routed(const Routing& routing, const Step& step, int i, IsThere is_there) {
   const int32_t* ranks = routing.rank_of + step.token(i) * routing.top_k;
+  constexpr int kRun = 8;  // So many loads are in flight together.
+  const unsigned size = step.channel.layout().ranks;
   bool any = false;
   JAX_EP_NO_UNROLL
-  for (int k = 0; k < routing.top_k; ++k) {
-    any |= ranks[k] >= 0 && ranks[k] < step.channel.layout().ranks && is_there(ranks[k]);
+  for (int first = 0; first < routing.top_k; first += kRun) {
+    unsigned run[kRun];
+    for (int j = 0; j < kRun; ++j) run[j] = ranks[min(first + j, routing.top_k - 1)];
+    for (const unsigned rank : run) any |= (rank < size) & is_there(min(rank, size - 1));
   }
   return any;
 }
@@ -83,12 +87,16 @@ JAX_EP_DEVICE std::byte* staged_token(const ScatterStep& step, int source, int i
 
 // Prefetches the channel's first tokens, so that they load while the block counts a small plan.
 JAX_EP_DEVICE void prefetch_tokens(const DispatchCall& call, const ChannelTokens& tokens) {
-  constexpr int kTokens = 8, kBytes = 32 << 10;
+  constexpr int kTokens = 8, kBytes = 32 << 10, kLine = 128;
   const int64_t bytes = call.quantize ? call.width * size_of(call.element) : call.leaf[0].row_bytes;
-  JAX_EP_NO_UNROLL
-  for (int i = 0; i < min(tokens.size, kTokens); ++i) {
-    Block::prefetch(call.leaf[0].x + tokens.token(i) * bytes, min<int64_t>(bytes, kBytes));
-  }
+  // A warp takes each token, and the first warps stay free to load the ids.
+  block_for_reversed(min(tokens.size, kTokens) * kWarp, [&](int n) {
+    const std::byte* token = call.leaf[0].x + tokens.token(n / kWarp) * bytes;
+    JAX_EP_NO_UNROLL
+    for (int at = n % kWarp * kLine; at < min<int64_t>(bytes, kBytes); at += kWarp * kLine) {
+      Block::prefetch(token + at);
+    }
+  });
 }
 
 // Returns false on a fault. If the call `plans`, that small plan travels with the tokens.
@@ -97,7 +105,7 @@ JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens
                                    const DispatchCall& call, SmallPlan& plan, bool plans) {
   const int top_k = call.routing.top_k;
   const bool has_weight_grads = RowOps::kHasWeightGrads && call.wants_weight_grads;
-  if (plans && !plan.count()) return false;
+  if (plans && !plan.begin()) return false;
   if (has_weight_grads) clear_weight_grads(channel, tokens, top_k);
   const auto stage = [&](const ScatterStep& step) {
     if (channel.layout().ranks == 1 && !call.fp8.block) return;
@@ -120,10 +128,14 @@ JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall&
                                 const PlanCall& small) {
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
   const bool plans = RowOps::kMayPlan && small.channels > 0;
-  if (plans) prefetch_tokens(call, tokens);
   Channel channel(comm, index, call.fingerprint);
   SmallPlan plan(channel, tokens, small);
-  bool ok = begin_call(channel, false, plans ? nullptr : &call.routing);
+  bool ok = claim_channel(channel, false, plans ? nullptr : &call.routing);
+  if (plans) {
+    prefetch_tokens(call, tokens);
+    plan.count();
+  }
+  ok = Block::all(ok);
   if (ok && !plans && tokens.size == 0) {
     end_launch(channel);  // This block only helps to zero the gaps.
   } else if (ok) {

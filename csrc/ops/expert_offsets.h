@@ -82,12 +82,24 @@ class ExpertOffsets {
     if (Block::thread() == 0) totals_[size_ * per_expert_] = total;
     Block::sync();
 
+    const Routing& routing = call_.routing;
+    if (call_.align == 1 && !routing.batched && total <= routing.capacity) {
+      // With no padding and no rows to drop, the running totals already say where the groups end.
+      block_for(size_, [&](int l) {
+        const int tail = totals_[(l + 1) * per_expert_];
+        counts_[l] = wanted(l);
+        gaps_[l] = {tail, tail, l < size_ - 1 ? tail : routing.capacity};
+      });
+      Block::sync();
+      return total;
+    }
+
     // From here on, every loop gives a thread the same groups, so the loops need no barrier between
     // them.
-    const int most = call_.routing.batched ? slab() : total;
+    const int most = routing.batched ? slab() : total;
     block_for(size_, [&](int l) { counts_[l] = min(wanted(l), most); });
     const int needed = place();
-    if (__builtin_expect(needed > call_.routing.capacity, false)) {
+    if (__builtin_expect(needed > routing.capacity, false)) {
       cut();
       place();
     }

@@ -32,11 +32,11 @@ struct ReduceStep : Step {
     const Route route = channel.route(token.source);
     const int local = channel.topology().local;
     const int inbox = inboxes == channel.layout().extent.node_size ? local : choice;
-    std::byte* slot = channel.slot(route.buffer, number);
-    marks(slot, token)[local] = choice < 0 ? 0 : inbox + 1;
+    std::byte* theirs = slot(route.buffer);
+    marks(theirs, token)[local] = choice < 0 ? 0 : inbox + 1;
     if (choice < 0) return nullptr;
     count_peer_bytes(channel, route.via, tile.bytes);
-    return inbox_row(slot, token, inbox);
+    return inbox_row(theirs, token, inbox);
   }
 
   // These give the sums that other ranks have sent for a token, in the order in which they are
@@ -48,21 +48,15 @@ struct ReduceStep : Step {
     const int local = sender - remote_senders();
     if (local < 0) return inbox(topology.forwarder_links[-local]).find(token.i, tile);
     if (local == topology.local) return nullptr;
-    std::byte* slot = channel.slot(channel.own(), number);
-    const int mark = marks(slot, token)[local];
-    return mark == 0 || mark > inboxes ? nullptr : inbox_row(slot, token, mark - 1);
+    std::byte* own = slot(channel.own());
+    const int mark = marks(own, token)[local];
+    return mark == 0 || mark > inboxes ? nullptr : inbox_row(own, token, mark - 1);
   }
 
-  // Returns a forwarder's row for the total of `token` in the outbox to its owner, or null if no
-  // rank of this node has a row of it. One thread calls it.
-  JAX_EP_DEVICE std::byte* reserve_total(TokenOfRank token, bool has_rows) const {
-    const Topology& topology = channel.topology();
-    const Mark* all = marks(channel.slot(channel.own(), number), token);
-    bool any = has_rows;
-    for (int local = 0; local < topology.node_size; ++local) {
-      if (local != topology.local) any |= all[local] != 0;
-    }
-    return reserve(channel.route(token.source).source_index, token.i, any);
+  // Returns a forwarder's row for the total of `token` in the outbox to its owner, or null if there
+  // is neither a row of it here nor a sum that was sent. One thread calls it.
+  JAX_EP_DEVICE std::byte* reserve_total(TokenOfRank token, bool has_terms) const {
+    return reserve(channel.route(token.source).source_index, token.i, has_terms);
   }
 
  private:

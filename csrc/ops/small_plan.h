@@ -14,36 +14,44 @@ namespace jax_ep {
 class SmallPlan {
  public:
   JAX_EP_DEVICE SmallPlan(const Channel& channel, const ChannelTokens& tokens, const PlanCall& call)
-      : channel_(channel),
-        tokens_(tokens),
-        call_(call),
-        is_misplaced_(call.channels > 0 && *call.position != channel.control().position) {
-    if (call.channels == 0) return;
-    Block::prefetch(call.ids, sizeof(int32_t) * call.routing.tokens * call.routing.top_k);
-  }
+      : channel_(channel), tokens_(tokens), call_(call) {}
 
-  // Counts the choices, before the first step. Returns false on a fault.
-  JAX_EP_DEVICE bool count() {
-    if (is_misplaced_) {
-      refuse_mesh(channel_, call_);
-      return false;
-    }
+  // Counts the choices. It uses neither the channel's state nor a buffer, so it can run while the
+  // channel is being claimed.
+  JAX_EP_DEVICE void count() {
+    position_ = *call_.position;
+    expected_position_ = channel_.control().position;
     Block::histogram(
         call_.routing.tokens * call_.routing.top_k, 2 * count_words(call_),
         [&](int choice) { return bin_of(call_.ids[choice], call_.experts); },
         [&](int bin, int count) { memory().own_counts[bin] = count; }, choices(),
         [&](int i) { return choice(i); },
         [&](int i, int bin, int index) { keys()[i] = make_key(call_, choice(i), bin, index); });
-    return has_counted_ = true;
   }
 
-  // Writes the plan's part of a tile's header.
+  // Comes before the first step, once the call has begun. Returns false on a fault.
+  JAX_EP_DEVICE bool begin() {
+    has_begun_ = position_ == expected_position_;
+    if (__builtin_expect(!has_begun_, false)) refuse_mesh(channel_, call_);
+    return has_begun_;
+  }
+
+  // Writes the plan's part of a tile's headers. A section that is pushed has only one reader, and
+  // gets only the counts for that rank's experts.
   JAX_EP_DEVICE void stage(const ScatterStep& step) const {
     const int top_k = call_.routing.top_k, words = step.header.words;
+    const int local = call_.routing.local_experts;
+    const int sent = step.pushed_bytes ? min(local / 2 + 1, words) : words;
     const uint16_t* counts = memory().own_counts;
-    step.write_header(0, words + step.tile.tokens * top_k, [&](int i) -> uint32_t {
-      if (i < words) return counts[2 * i] | uint32_t{counts[2 * i + 1]} << 16;
-      return keys()[step.tile.first * top_k + i - words];
+    step.write_headers(sent + step.tile.tokens * top_k, [&](uint32_t* header, int target, int i) {
+      if (i >= sent) {
+        header[words + i - sent] = keys()[step.tile.first * top_k + i - sent];
+        return;
+      }
+      if (step.pushed_bytes) {
+        i += min(channel_.topology().neighbour(target) * local / 2, words - sent);
+      }
+      header[i] = counts[2 * i] | uint32_t{counts[2 * i + 1]} << 16;
     });
     if (call_.routing.weight_of) step.write_array(1, top_k, call_.weights);
   }
@@ -51,23 +59,16 @@ class SmallPlan {
   // Makes the tile's part of `row_of`, once the step has arrived.
   JAX_EP_DEVICE void assign(const ScatterStep& step) const {
     const Routing& routing = call_.routing;
-    const int rank = channel_.rank(), top_k = routing.top_k, each = step.tile.tokens * top_k;
-    const ExpertOffsets made = groups();
-    const auto key = [&](int i) {
-      const auto [source, j] = divide(i, each);
-      if (source == rank) return keys()[step.tile.first * top_k + j];
-      if (channel_.route(source).is_excluded()) return kNoKey;
-      return step.source(source).words()[step.array_at(0, top_k) + j];
-    };
-    const int size = channel_.layout().ranks * each;
-    // Load the first key before the counts, so that their latencies overlap.
-    const uint32_t first = Block::thread() < size ? key(Block::thread()) : kNoKey;
+    const int size = channel_.layout().ranks * step.tile.tokens * routing.top_k;
+    // The last threads load the first keys while the first threads load the counts.
+    int i = Block::size() - 1 - Block::thread();
+    Choice next = i < size ? load_choice(step, i) : Choice{};
     if (step.number == 0) size_groups(step);
-    block_for(size, [&](int i) {
-      const auto [source, j] = divide(i, each);
-      routing.row_of[routing.choice(source, 0) + step.choice(j, top_k)] =
-          made.row_of(rank, source, 0, i == Block::thread() ? first : key(i));
-    });
+    JAX_EP_NO_UNROLL
+    while (i < size) {
+      *next.row = groups().row_of(channel_.rank(), next.source, 0, next.key);
+      if ((i += Block::size()) < size) next = load_choice(step, i);
+    }
     if (routing.weight_of) step.gather_array(1, routing, call_.weights, routing.weight_of);
     Block::sync();
   }
@@ -76,7 +77,8 @@ class SmallPlan {
   JAX_EP_DEVICE void close(bool ok) const {
     if (__builtin_expect(!ok, false)) clear();
     const ExpertOffsets made = groups();
-    made.label_rows(channel_.index() * Block::size() + Block::thread(),
+    // Channel 0 has the most to do here, so it is the last to get rows to label.
+    made.label_rows((call_.channels - 1 - channel_.index()) * Block::size() + Block::thread(),
                     call_.channels * Block::size());
     const bool publishes = channel_.index() == 0;
     if (publishes) {
@@ -111,11 +113,31 @@ class SmallPlan {
     return {call_, channel_.layout().ranks, 1, memory().totals, memory().counts, gaps()};
   }
 
+  // One choice of any rank, with its place in `row_of`.
+  struct Choice {
+    int source;
+    uint32_t key;
+    int32_t* row;
+  };
+
+  // Loads choice `i` of the tile, counted over all ranks.
+  JAX_EP_DEVICE Choice load_choice(const ScatterStep& step, int i) const {
+    const Routing& routing = call_.routing;
+    const int top_k = routing.top_k;
+    const auto [source, j] = divide(i, step.tile.tokens * top_k);
+    const uint32_t* key = source == channel_.rank()
+                              ? keys() + step.tile.first * top_k
+                              : step.source(source).words() + step.array_at(0, top_k);
+    return {source, channel_.route(source).is_excluded() ? kNoKey : key[j],
+            routing.row_of + routing.choice(source, 0) + step.choice(j, top_k)};
+  }
+
   JAX_EP_DEVICE void size_groups(const ScatterStep& step) const {
     const int needed = groups().size<1>(channel_.rank(), [&](int source, int expert, int) -> int {
-      if (source == channel_.rank()) return memory().own_counts[expert];
-      if (channel_.route(source).is_excluded()) return 0;
-      return step.source(source).words()[expert / 2] >> expert % 2 * 16 & 0xffff;
+      const uint16_t* counts = source == channel_.rank()
+                                   ? memory().own_counts
+                                   : reinterpret_cast<const uint16_t*>(step.source(source).base);
+      return channel_.route(source).is_excluded() ? 0 : counts[expert];
     });
     if (Block::thread() == 0) memory().needed = needed;
   }
@@ -125,8 +147,8 @@ class SmallPlan {
     const Routing& routing = call_.routing;
     block_for(choices(), [&](int i) {
       // Another slice of the token may still push by `rank_of`, to a peer that will not fail. If
-      // this block has not counted, it has not signalled either, and every peer will.
-      if (!has_counted_) routing.rank_of[choice(i)] = -1;
+      // this block has not begun, it has not signalled either, and every peer will.
+      if (!has_begun_) routing.rank_of[choice(i)] = -1;
       JAX_EP_NO_UNROLL
       for (int source = 0; source < channel_.layout().ranks; ++source) {
         routing.row_of[routing.choice(source, 0) + choice(i)] = -1;
@@ -145,8 +167,8 @@ class SmallPlan {
   const Channel& channel_;
   const ChannelTokens& tokens_;
   const PlanCall& call_;
-  const bool is_misplaced_;
-  bool has_counted_ = false;
+  int32_t position_ = 0, expected_position_ = 0;  // In the mesh.
+  bool has_begun_ = false;
 };
 
 // Makes a small plan alone. With no dispatch to travel with, its tiles are only headers.
@@ -154,12 +176,14 @@ JAX_EP_DEVICE void run_small_plan(const Comm& comm, int index, const PlanCall& c
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens);
   Channel channel(comm, index, call.fingerprint);
   SmallPlan plan(channel, tokens, call);
-  plan.close(run_call(channel, nullptr, [&] {
-    return plan.count() &&
-           scatter_tiles(
-               channel, tokens, call.tiling, [&](const ScatterStep& step) { plan.stage(step); },
-               [&](const ScatterStep& step) { plan.assign(step); });
-  }));
+  const bool is_claimed = claim_channel(channel, false);
+  plan.count();
+  const auto scatter = [&] {
+    return scatter_tiles(
+        channel, tokens, call.tiling, [&](const ScatterStep& step) { plan.stage(step); },
+        [&](const ScatterStep& step) { plan.assign(step); });
+  };
+  plan.close(Block::all(is_claimed) && end_call(channel, plan.begin() && scatter()));
 }
 
 }  // namespace jax_ep

@@ -8,10 +8,11 @@
 namespace jax_ep {
 
 // The threads that serve one channel: a thread block on the GPU, and a single thread on the CPU.
-// Every thread of the block must make each of these calls, apart from `thread` and `size`.
+// Every thread of the block must make each of these calls, apart from `thread`, `size` and
+// `prefetch`.
 struct Block {
   JAX_EP_DEVICE static int thread();
-  JAX_EP_DEVICE static int size();
+  JAX_EP_DEVICE static int size();  // A power of two.
 
   // A barrier of the block's threads.
   JAX_EP_DEVICE static void sync();
@@ -32,8 +33,8 @@ struct Block {
   // Repeats `word` over the memory. Unless the word's four bytes are equal, `data` and `bytes` must
   // be multiples of four.
   JAX_EP_DEVICE static void fill(void* data, int64_t bytes, uint32_t word);
-  // Starts to load memory into the cache, because it will soon be read.
-  JAX_EP_DEVICE static void prefetch(const void* data, int bytes);
+  // Starts to load a line of memory into the cache, because it will soon be read.
+  JAX_EP_DEVICE static void prefetch(const void* data);
 
   // Sorts at most kPiece items into at most kMaxBins bins, and keeps their order within a bin.
   // `bin_of(i)` gives the bin of item i, or -1 for none. It calls `on_count(bin, its items)` for

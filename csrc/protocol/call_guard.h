@@ -6,12 +6,13 @@
 
 namespace jax_ep {
 
-// Returns false if the call must not touch the buffers. `is_planning` says that this launch is part
-// of a large plan. `given` is the plan from an earlier call, if this call takes one.
-JAX_EP_DEVICE bool begin_call(const Channel& channel, bool is_planning,
-                              const Routing* given = nullptr) {
+// Claims the channel. One of the threads gets false if the call must not touch the buffers.
+// `is_planning` says that this launch is part of a large plan. `given` is the plan from an earlier
+// call, if this call takes one.
+JAX_EP_DEVICE bool claim_channel(const Channel& channel, bool is_planning,
+                                 const Routing* given = nullptr) {
   bool ok = true;
-  if (Block::thread() == 0) {
+  if (Block::thread() == first_thread_of_warp(-3)) {
     Control& control = channel.control();
     // Issue all five loads before branching, so that their latencies overlap.
     const bool had_fault = has_fault(control), is_closed = !control.open;
@@ -28,7 +29,13 @@ JAX_EP_DEVICE bool begin_call(const Channel& channel, bool is_planning,
       }
     }
   }
-  return Block::all(ok);
+  return ok;
+}
+
+// Claims the channel, and returns false to every thread if the call must not touch the buffers.
+JAX_EP_DEVICE bool begin_call(const Channel& channel, bool is_planning,
+                              const Routing* given = nullptr) {
+  return Block::all(claim_channel(channel, is_planning, given));
 }
 
 // Frees the channel for the next launch, which may continue the same call.
@@ -78,7 +85,7 @@ JAX_EP_DEVICE bool end_call(const Channel& channel, bool ok) {
 }
 
 // Runs `body()` as one call of the channel, unless the call cannot begin. Returns false on a fault.
-// `given` is as in `begin_call`.
+// `given` is as in `claim_channel`.
 template <class Body>
 JAX_EP_DEVICE bool run_call(const Channel& channel, const Routing* given, Body body) {
   return begin_call(channel, false, given) && end_call(channel, body());

@@ -16,6 +16,7 @@ struct ChannelState {
   ChannelCounters before;  // The counters when the call began.
   int64_t section_bytes;
   uint64_t last_sent[2];
+  int first_link_slot;         // The slot of the call's first message.
   bool has_posted;             // Whether this call has sent a message yet.
   int outbox_rows[kMaxRanks];  // The rows of each link's next message.
 };
@@ -30,16 +31,17 @@ class Channel {
     const Epoch& epoch = control().epoch;
     const Topology& from = epoch.topology;
     Topology& to = state().topology;
-    if (Block::thread() == Block::size() - 1) {
+    if (Block::thread() == first_thread_of_warp(-2)) {
       static_cast<TopologySizes&>(to) = from;
       const ChannelCounters& before = state().before = counters();
-      state().section_bytes = epoch.section_bytes;
-      for (int i = 0; i < 2; ++i) state().last_sent[i] = before.last_sent[i];
-      state().has_posted = false;
+      if (Transport::is_available()) {
+        state().section_bytes = epoch.section_bytes;
+        for (int i = 0; i < 2; ++i) state().last_sent[i] = before.last_sent[i];
+        state().first_link_slot = before.messages % kLinkSlots;
+        state().has_posted = false;
+      }
     }
-    // The loop starts at the far end of the block, because thread 0 is busy in `begin_call`.
-    JAX_EP_NO_UNROLL
-    for (int i = Block::size() - 1 - Block::thread(); i < layout().ranks; i += Block::size()) {
+    block_for_reversed(layout().ranks, [&](int i) {
       const Route route = from.routes[i];
       const int16_t sources[] = {from.source_table[2 * i], from.source_table[2 * i + 1]};
       if (Transport::is_available()) {
@@ -49,7 +51,7 @@ class Channel {
       }
       to.routes[i] = route;
       for (int j = 0; j < 2; ++j) to.source_table[2 * i + j] = sources[j];
-    }
+    });
   }
 
   JAX_EP_DEVICE static ChannelState& state() {
@@ -89,16 +91,13 @@ class Channel {
   JAX_EP_DEVICE Flags& flags(std::byte* buffer, int from) const {
     return *layout().flags(buffer, index_, from);
   }
-  JAX_EP_DEVICE std::byte* slot(std::byte* buffer, int step) const {
-    return layout().slot(buffer, index_, steps_before(step) % kNodeSlots);
+  // These give the offsets, in any rank's buffer, of the slots for a step and for a message.
+  JAX_EP_DEVICE int64_t slot_at(int step) const {
+    return layout().slot_at(index_, steps_before(step) % kNodeSlots);
   }
-  // Returns where a message arrives on a link of the rank that has `buffer`.
-  JAX_EP_DEVICE std::byte* inbox(std::byte* buffer, int link, int message) const {
-    return layout().link_slot(buffer, index_, messages_before(message) % kLinkSlots) +
-           2 * (link - 1) * state().section_bytes;
-  }
-  JAX_EP_DEVICE std::byte* outbox(int link, int message) const {
-    return inbox(own(), link, message) + state().section_bytes;
+  JAX_EP_DEVICE int64_t link_slot_at(int message) const {
+    const unsigned number = state().first_link_slot + messages_ + message;
+    return layout().link_slot_at(index_, number % kLinkSlots);
   }
 
  private:

@@ -12,6 +12,18 @@ JAX_EP_DEVICE void block_for(int size, Use use) {
   for (int i = Block::thread(); i < size; i += Block::size()) use(i);
 }
 
+// Does the same, but deals from the block's last thread down. A short loop of this kind runs beside
+// a short one of the other kind, in other warps.
+template <class Use>
+JAX_EP_DEVICE void block_for_reversed(int size, Use use) {
+  JAX_EP_NO_UNROLL
+  for (int i = Block::size() - 1 - Block::thread(); i < size; i += Block::size()) use(i);
+}
+
+// Returns the first thread of a warp. A negative index counts from the end of the block. Tasks that
+// are given to different warps wait for their loads at the same time.
+JAX_EP_DEVICE int first_thread_of_warp(int index) { return index * kWarp & (Block::size() - 1); }
+
 // Returns the sum of `term(i)` over i < size, to every thread of the block.
 template <class Term>
 JAX_EP_DEVICE int block_sum(int size, Term term) {

@@ -19,10 +19,9 @@ struct ScatterStep : Step {
   JAX_EP_DEVICE Section source(int rank) const {
     const Route route = channel.route(rank);
     if (channel.spans_nodes() && route.source_index > 0) {
-      return {channel.inbox(route.buffer, route.source_index, message)};
+      return inbox(route.buffer, route.source_index);
     }
-    if (pushed_bytes) return {channel.slot(channel.own(), number) + route.local * pushed_bytes};
-    return {channel.slot(route.buffer, number)};
+    return {slot(pushed_bytes ? channel.own() : route.buffer) + route.local * pushed_bytes};
   }
 
   // These give the sections that this rank writes. Target 0 is in its own slot, and the others are
@@ -34,7 +33,7 @@ struct ScatterStep : Step {
     if (channel.spans_nodes() && index > 0) return outbox(index);
     const Topology& topology = channel.topology();
     std::byte* buffer = channel.route(topology.neighbour(index)).buffer;
-    return {channel.slot(buffer, number) + topology.local * pushed_bytes};
+    return {slot(buffer) + topology.local * pushed_bytes};
   }
   // Whether another rank reads that target.
   JAX_EP_DEVICE bool is_read(int index) const {
@@ -42,15 +41,13 @@ struct ScatterStep : Step {
     return pushed_bytes || channel.topology().link[index].is_forwarder;
   }
 
-  // Writes `word(i)` for i < count into the header of every target, from word `first` on.
-  template <class Word>
-  JAX_EP_DEVICE void write_header(int first, int count, Word word) const {
-    block_for(count, [&](int i) {
-      const uint32_t value = word(i);
-      JAX_EP_NO_UNROLL
-      for (int index = 0; index < targets(); ++index) {
-        if (is_read(index)) target(index).words()[first + i] = value;
-      }
+  // Calls `write(words, index, i)` for each i < count and each target that is read. `words` is the
+  // header of the target with that index. The first warps stay free to stage tokens meanwhile.
+  template <class Write>
+  JAX_EP_DEVICE void write_headers(int count, Write write) const {
+    block_for_reversed(targets() * count, [&](int n) {
+      const auto [index, i] = divide(n, count);
+      if (is_read(index)) write(target(index).words(), index, i);
     });
   }
 
@@ -60,8 +57,10 @@ struct ScatterStep : Step {
   }
   // Writes the tile's part of `values`, which is [T, K], as the header's array with that index.
   JAX_EP_DEVICE void write_array(int index, int top_k, const float* values) const {
-    write_header(array_at(index, top_k), tile.tokens * top_k,
-                 [&](int i) { return bit_cast<uint32_t>(values[choice(i, top_k)]); });
+    write_headers(tile.tokens * top_k, [&](uint32_t* words, int, int i) {
+      const float value = values[choice(i, top_k)];
+      words[array_at(index, top_k) + i] = bit_cast<uint32_t>(value);
+    });
   }
   // Copies the header's array with that index from every rank into `all`, which is [R, T, K]. `own`
   // is this rank's. A barrier must follow.
@@ -74,7 +73,8 @@ struct ScatterStep : Step {
           const auto [rank, j] = divide(i, each);
           if (channel.route(rank).is_excluded()) return 0.0f;
           if (rank == channel.rank()) return own[choice(j, top_k)];
-          return bit_cast<float>(source(rank).words()[first + j]);
+          const uint32_t word = source(rank).words()[first + j];
+          return bit_cast<float>(word);
         },
         [](int, float value) { return value; },
         [&](int i, float value) {

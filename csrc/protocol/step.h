@@ -53,6 +53,7 @@ struct Step {
   Tile tile;
   int number;   // Within the node.
   int message;  // The number of the tile's messages.
+  int64_t slot_at = channel.slot_at(number), link_slot_at = channel.link_slot_at(message);
 
   // Returns the index in the call of the tile's token `i`.
   JAX_EP_DEVICE int token(int i) const { return tokens.token(tile.first + i); }
@@ -67,10 +68,16 @@ struct Step {
     return {0, topology.most_sources * tile.tokens, 0, topology.node_size};
   }
 
-  JAX_EP_DEVICE Section inbox(int link) const {
-    return {channel.inbox(channel.own(), link, message)};
+  // These give the step's slot, and where the tile's message arrives on a link, at the rank that
+  // has `buffer`.
+  JAX_EP_DEVICE std::byte* slot(std::byte* buffer) const { return buffer + slot_at; }
+  JAX_EP_DEVICE Section inbox(std::byte* buffer, int link) const {
+    return {buffer + link_slot_at + 2 * (link - 1) * channel.state().section_bytes};
   }
-  JAX_EP_DEVICE Section outbox(int link) const { return {channel.outbox(link, message)}; }
+  JAX_EP_DEVICE Section inbox(int link) const { return inbox(channel.own(), link); }
+  JAX_EP_DEVICE Section outbox(int link) const {
+    return {inbox(link).base + channel.state().section_bytes};
+  }
 
   // Empties the outboxes. A barrier must follow.
   JAX_EP_DEVICE void clear_outboxes() const {

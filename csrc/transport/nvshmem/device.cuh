@@ -19,29 +19,35 @@ JAX_EP_DEVICE void* mapped_target(Control& control, const Put& put) {
   return nvshmem_ptr(put.target, control.epoch.processes[put.to]);
 }
 
-// The whole block copies. It rounds the bytes up to whole words, which every area has room for.
+// A copy by `threads` threads, of which this is `thread`. It rounds the bytes up to whole words,
+// which every area has room for.
 template <class Word>
-JAX_EP_DEVICE void copy_words(void* target, const void* source, int64_t bytes) {
+JAX_EP_DEVICE void copy_words(void* target, const Put& put, int thread, int threads) {
   map_in_runs<8>(
-      ceil_div<int64_t>(bytes, sizeof(Word)), Block::thread(), Block::size(),
-      [&](int i) { return __ldcs(static_cast<const Word*>(source) + i); },
+      ceil_div<int64_t>(put.bytes, sizeof(Word)), thread, threads,
+      [&](int i) { return __ldcs(static_cast<const Word*>(put.source) + i); },
       [](int, Word word) { return word; },
       [&](int i, Word word) { static_cast<Word*>(target)[i] = word; });
 }
 
-// A put to a peer that NVSHMEM has mapped would be a copy by the calling warp alone, so the whole
-// block makes those copies first. That happens only if `ranks_per_node` cuts a node in parts.
+// A put to a peer that NVSHMEM has mapped would be a copy by the calling warp alone, so each such
+// put is first copied by its share of all the warps. That happens only if `ranks_per_node` cuts a
+// node in parts.
 template <class PutOf>
 JAX_EP_DEVICE void copy_to_mapped_peers(Control& control, int count, PutOf put_of) {
+  const int warps = Block::size() / kWarp, teams = min(count, warps);
+  const auto [member, team] = divide(Block::thread() / kWarp, teams);
+  const int thread = member * kWarp + Block::thread() % kWarp;
+  const int threads = divide(warps - team + teams - 1, teams).quotient * kWarp;
   JAX_EP_NO_UNROLL
-  for (int i = 0; i < count; ++i) {
+  for (int i = team; i < count; i += teams) {
     const Put put = put_of(i);
     void* target = mapped_target(control, put);
     if (!target) continue;
     if (put.bytes >= kVectorBytes) {
-      copy_words<uint4>(target, put.source, put.bytes);
+      copy_words<uint4>(target, put, thread, threads);
     } else {
-      copy_words<unsigned>(target, put.source, put.bytes);
+      copy_words<unsigned>(target, put, thread, threads);
     }
   }
   __syncthreads();
@@ -55,12 +61,9 @@ JAX_EP_DEVICE void copy_to_mapped_peers(Control& control, int count, PutOf put_o
 // before it. On IBGDA an add also takes fewer work requests.
 template <class PutOf>
 JAX_EP_DEVICE int Transport::put_all(Control& control, int, int count, PutOf put_of) {
-  constexpr int kWarp = 32;
   const int warp = Block::thread() / kWarp, lane = Block::thread() % kWarp;
   __syncthreads();
-  bool is_any_mapped = false;
-  block_for(count, [&](int i) { is_any_mapped |= mapped_target(control, put_of(i)) != nullptr; });
-  if (__syncthreads_or(is_any_mapped)) copy_to_mapped_peers(control, count, put_of);
+  if (count > 0) copy_to_mapped_peers(control, count, put_of);
   if (warp >= count) return -1;
 
   // The barriers and this fence order the block's writes before the NIC's reads, and before the
