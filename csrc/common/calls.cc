@@ -38,7 +38,7 @@ void cut_rows(Tiling& tiling, int64_t width, int element_bytes, Fp8 fp8, int roo
 void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width, int element_bytes,
                 Fp8 fp8) {
   const int most = layout.channels / tokens;
-  if (tokens > kFewTokens || most < 2 || tiling.passes > 1 || layout.extent.nodes > 1) return;
+  if (tokens > kFewTokens || most < 2 || tiling.passes > 1) return;
   const int room = max(kSmallestSliceBytes, round_up(ceil_div(tiling.bytes, most), kRowAlignment));
   Tiling sliced = tiling;
   // With FP8, a slice is whole blocks, so the first try may give too many.
@@ -51,31 +51,31 @@ void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width,
 
 // Returns the tiling of a scatter. With a `width` of 0, it moves only headers.
 Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header header,
-                      int64_t width = 0, int element_bytes = 1, Fp8 fp8 = {},
-                      bool may_slice = false) {
+                      int64_t width = 0, int element_bytes = 1, Fp8 fp8 = {}) {
   Tiling tiling{header, routing.top_k};
   const bool uses_slots = layout.ranks > 1 || fp8.block;
   const int64_t slot_bytes = uses_slots ? layout.slot_bytes : Tiling::kLargestSection;
   const int overhead = header.bytes(1, routing.top_k) + kRowAlignment;
   cut_rows(tiling, width, element_bytes, fp8,
            min(slot_bytes, least_section_bytes(layout)) - overhead);
-  if (may_slice) slice_rows(tiling, layout, routing.tokens, width, element_bytes, fp8);
   tiling.tokens = min(tiling.tokens_in(slot_bytes), width ? kTileTokens : INT16_MAX);
-  if (!uses_slots || layout.extent.nodes > 1) return tiling;
-
-  // A push saves a round trip of the link, but writes each token several times, and needs a section
-  // for each rank. So it is for calls that are small enough to be one step.
-  const int share = ceil_div(routing.tokens, layout.channels);
-  const int64_t section = min(slot_bytes / layout.ranks, Tiling::kLargestSection);
-  const int pushed = section / kRowAlignment * kRowAlignment;
-  if (layout.ranks > 1 && tiling.passes == tiling.slices &&
-      int64_t{share} * tiling.bytes <= kPushedBytes &&
-      share <= min(tiling.tokens, tiling.tokens_in(pushed))) {
-    tiling.pushed_bytes = pushed;
-  } else if (width) {
+  if (uses_slots && layout.extent.nodes == 1 && width) {
     tiling.tokens = min<int64_t>(tiling.tokens, max<int64_t>(1, kStagedBytes / tiling.bytes));
   }
   return tiling;
+}
+
+// Starts the tiling of a direct call. Returns false if a channel would have too much for one.
+bool direct_tiling(Tiling& tiling, const Layout& layout, const Routing& routing, Header header,
+                   int64_t width, int element_bytes, Fp8 fp8) {
+  const int share = ceil_div(routing.tokens, layout.channels);
+  if (layout.extent.nodes > 1) return false;
+  const int64_t choices = int64_t{share} * routing.top_k;
+  if (choices > kDirectOwnChoices || choices * layout.ranks > kDirectChoices) return false;
+  tiling = {header, routing.top_k, share};
+  cut_rows(tiling, width, element_bytes, fp8, Tiling::kLargestSection);
+  slice_rows(tiling, layout, routing.tokens, width, element_bytes, fp8);
+  return tiling.passes == tiling.slices;
 }
 
 Header header_of(const PlanCall& small) {
@@ -104,9 +104,27 @@ void set_tiling(const Layout& layout, PlanCall& call) {
 void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
   Header header = header_of(small);
   header.arrays += call.weighted;
-  // A weight's gradient is a sum over all columns, which only one channel can keep in order.
-  call.tiling = scatter_tiling(layout, call.routing, header, call.width, size_of(call.element),
-                               call.fp8, !call.wants_weight_grads);
+  call.tiling =
+      scatter_tiling(layout, call.routing, header, call.width, size_of(call.element), call.fp8);
+}
+
+// A push saves a round trip of the link, but writes each token several times, and needs a section
+// for each rank. So it is for calls that are small enough to be one step.
+bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
+  Header header = header_of(small);
+  header.arrays += call.weighted;
+  if (small.channels) header.words = ceil_div(call.routing.local_experts, 2);
+  Tiling& tiling = call.tiling;
+  if (call.wants_weight_grads || !direct_tiling(tiling, layout, call.routing, header, call.width,
+                                                size_of(call.element), call.fp8)) {
+    return false;
+  }
+  const int64_t section = min(layout.slot_bytes, Tiling::kLargestSection) / layout.ranks;
+  tiling.pushed_bytes = section / kRowAlignment * kRowAlignment;
+  if (tiling.tokens > kDirectShare || tiling.tokens * layout.ranks > kDirectTokens) return false;
+  const int64_t rows_bytes = int64_t{tiling.tokens} * tiling.bytes;
+  return rows_bytes <= kPushedBytes &&
+         tiling.tile(0, tiling.tokens, 0).rows_at() + rows_bytes <= tiling.pushed_bytes;
 }
 
 void set_tiling(const Layout& layout, CombineCall& call) {
@@ -126,17 +144,15 @@ void set_tiling(const Layout& layout, CombineCall& call) {
 
 bool set_direct_tiling(const Layout& layout, CombineCall& call) {
   const Routing& routing = call.routing;
-  const int share = ceil_div(routing.tokens, layout.channels);
-  if (routing.tokens > kFewTokens || layout.extent.nodes > 1 || layout.ranks == 1) return false;
-  const int choices = share * routing.top_k;
-  if (choices > kMaxTopK || choices * layout.ranks > kDirectChoices) return false;
+  if (routing.tokens > kFewTokens || layout.ranks == 1) return false;
   if (call.fp8.block || call.shares_choices) return false;
-
-  Tiling& tiling = call.tiling = {{}, routing.top_k, share};
-  cut_rows(tiling, call.width, size_of(call.element), {}, Tiling::kLargestSection);
-  slice_rows(tiling, layout, routing.tokens, call.width, size_of(call.element), {});
-  const int64_t bytes = int64_t{choices} * (layout.ranks + tiling.bytes) + kRowAlignment;
-  return tiling.passes == tiling.slices && bytes <= min(layout.slot_bytes, Tiling::kLargestSection);
+  Tiling& tiling = call.tiling;
+  if (!direct_tiling(tiling, layout, routing, {}, call.width, size_of(call.element), {})) {
+    return false;
+  }
+  const int64_t choices = tiling.tokens * routing.top_k;
+  const int64_t bytes = choices * (layout.ranks + tiling.bytes) + kRowAlignment;
+  return bytes <= min(layout.slot_bytes, Tiling::kLargestSection);
 }
 
 }  // namespace jax_ep

@@ -102,6 +102,9 @@ struct DispatchCall {
   float* weight_grads;             // [T, K], if wants_weight_grads.
 
   JAX_EP_HOST_DEVICE bool has_rows() const { return weighted || !wants_weight_grads; }
+  // Whether a token is staged for a rank. Its own rank reads it straight from the input arrays,
+  // unless it has to be cast to FP8.
+  JAX_EP_HOST_DEVICE bool stages_for(bool is_own_rank) const { return !is_own_rank || fp8.block; }
 };
 
 // y[t] = sum over k of weights[t, k] * rows[row of (t, k)], + addend[t]
@@ -154,7 +157,8 @@ int small_plan_channels(const Layout& layout, const PlanCall& call);
 void set_tiling(const Layout& layout, PlanCall& call);
 void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small);
 void set_tiling(const Layout& layout, CombineCall& call);
-// Returns false if the call is not one for ops/direct_combine.h.
+// These return false if the call is not one for ops/direct_dispatch.h or ops/direct_combine.h.
+bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small);
 bool set_direct_tiling(const Layout& layout, CombineCall& call);
 
 }  // namespace jax_ep

@@ -17,8 +17,10 @@ constexpr int kSmallExperts = 512;
 // A call of at most this many tokens in one node is tuned for latency alone. Channels share a
 // token's columns, and a combine may send more bytes; see ops/direct_combine.h.
 constexpr int kFewTokens = 16;
-// In such a combine, a channel looks at no more than this many choices of all ranks.
-constexpr int kDirectChoices = 1024;
+// In a direct dispatch or combine, a channel has at most so many choices of its own rank, and of
+// all ranks. In a direct dispatch, it also has at most so many tokens of each kind.
+constexpr int kDirectOwnChoices = 256, kDirectChoices = 1536;
+constexpr int kDirectShare = 15, kDirectTokens = 384;
 // This bounds (experts + ranks) * pieces, so that planning can index its counts in 32 bits.
 constexpr int kMaxCounts = 1 << 30;
 

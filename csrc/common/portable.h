@@ -52,19 +52,26 @@ struct Division {
   int quotient, remainder;
 };
 
-// It needs a >= 0 and b > 0. A GPU has no instruction to divide integers, and a small call would
-// spend microseconds on the usual sequence. In float32, (a + 0.5) / b is further from any integer
-// than its rounding error can move it, as long as a is small.
-JAX_EP_HOST_DEVICE Division divide(int a, int b) {
+constexpr int kSmallDividend = 1 << 19;
+
+// It needs 0 <= a < kSmallDividend and b > 0. A GPU has no instruction to divide integers, and a
+// small call would spend microseconds on the usual sequence. In float32, (a + 0.5) / b is further
+// from any integer than its rounding error can move it, as long as a is small.
+JAX_EP_HOST_DEVICE Division divide_small(int a, int b) {
 #ifdef __CUDA_ARCH__
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(static_cast<float>(b)));
-  int quotient = (a + 0.5f) * reciprocal;
-  if (__builtin_expect(a >= 1 << 19, false)) quotient = static_cast<unsigned>(a) / b;
-  return {quotient, a - quotient * b};
 #else
-  return {a / b, a % b};
+  const float reciprocal = 1.0f / b;
 #endif
+  const int quotient = (a + 0.5f) * reciprocal;
+  return {quotient, a - quotient * b};
+}
+
+// It needs a >= 0 and b > 0.
+JAX_EP_HOST_DEVICE Division divide(int a, int b) {
+  if (__builtin_expect(a < kSmallDividend, true)) return divide_small(a, b);
+  return {a / b, a % b};
 }
 
 template <class T>

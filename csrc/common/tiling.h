@@ -43,7 +43,7 @@ struct ChannelTokens {
   JAX_EP_HOST_DEVICE ChannelTokens(const Layout& layout, int index, int tokens, int slices = 1)
       : channel(index), channels(layout.channels) {
     if (slices > 1) {
-      channel = divide(index, slices).quotient;
+      channel = divide_small(index, slices).quotient;
       slice = index - channel * slices;
     }
     size = divide(tokens - channel + channels - 1, channels).quotient;
@@ -77,9 +77,9 @@ struct Tiling {
   int tokens;  // The most in a tile, but for the limit that `within` applies.
   // A row that is too wide for a section is cut into several tiles, which are its passes.
   int passes, columns, last_columns, bytes, last_bytes;
-  // If this is above 1, it equals `passes`, and each channel takes only one of them.
+  // In a direct call this equals `passes`, and each channel takes only one of them.
   int slices = 1;
-  // If it is not 0, ranks push their tiles, into sections of this size. Otherwise they pull them.
+  // In a direct dispatch, ranks push their tiles into sections of this size.
   int pushed_bytes;
 
   // Returns how many tokens a section of that size can hold.
@@ -97,16 +97,22 @@ struct Tiling {
 
   // Returns the channel's number of tiles. If it has no tokens, its tiles are empty.
   JAX_EP_HOST_DEVICE int size(const ChannelTokens& own) const {
-    if (slices > 1) return 1;
     return own.size <= tokens ? passes : divide(own.size + tokens - 1, tokens).quotient * passes;
   }
 
   JAX_EP_HOST_DEVICE Tile tile(const ChannelTokens& own, int index) const {
-    const int run = passes == slices ? index : divide(index, passes).quotient;
-    const int pass = own.slice + index - run * passes;
-    const int count = min(tokens, own.size - run * tokens);
+    const int run = passes == 1 ? index : divide(index, passes).quotient;
+    return tile(run * tokens, min(tokens, own.size - run * tokens), index - run * passes);
+  }
+
+  // Returns the channel's only tile in a direct call.
+  JAX_EP_HOST_DEVICE Tile direct_tile(const ChannelTokens& own) const {
+    return tile(0, own.size, own.slice);
+  }
+
+  JAX_EP_HOST_DEVICE Tile tile(int first, int count, int pass) const {
     const bool is_last = pass == passes - 1;
-    return {run * tokens,
+    return {first,
             count,
             int64_t{pass} * columns,
             is_last ? last_columns : columns,

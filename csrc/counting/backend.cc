@@ -92,6 +92,9 @@ void small_plan(const Comm&, const PlanCall&, Stream) {
   throw std::logic_error("the counting backend plans only with a dispatch");
 }
 
+void direct_dispatch(const Comm&, const DispatchCall&, const PlanCall&, Stream) {
+  throw std::logic_error("a direct dispatch is for one node");
+}
 void direct_combine(const Comm&, const CombineCall&, Stream) {
   throw std::logic_error("a direct combine is for one node");
 }

@@ -15,21 +15,22 @@ __device__ __forceinline__ void with_dispatch_segment(const DispatchCall& call, 
   with_segment<N, kVectors, kHasFp8>(access == kVectorBytes && call.width % N == 0, use);
 }
 
-// Returns the offset of an item's row `j` in an array of C rows.
+// Returns the offset of a token's row `j` in an array of C rows.
 template <class T>
 __device__ __forceinline__ int64_t row_offset(const DispatchCall& call, const Step& step,
-                                              const WorkItem& item, int j) {
-  return (rows_of(item)[j].row * call.width + step.tile.column) * sizeof(T);
+                                              const TokenRows& token, int j) {
+  return (token.rows[j].row * call.width + step.tile.column) * sizeof(T);
 }
 
 __device__ __forceinline__ const std::byte* token_of(const DispatchCall& call, const Step& step,
-                                                     const WorkItem& item) {
-  return item.peer ? item.peer : own_token(call, step, item.token.i);
+                                                     const TokenRows& token) {
+  return token.staged ? token.staged : own_token(call, step, token.i);
 }
 
 template <class T>
 struct CastStager {
-  __device__ __forceinline__ static void stage(const DispatchCall& call, const ScatterStep& step) {
+  template <class SomeStep>
+  __device__ __forceinline__ static void stage(const DispatchCall& call, const SomeStep& step) {
     // Two vectors a lane are enough: the cast of each is a lot of code, and more gain no speed.
     with_dispatch_segment<T, true, 2>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
@@ -48,7 +49,8 @@ struct CastStager {
         for_each_staged_row(call, step, i, [&](std::byte* row) {
           with_cache(staging(step), [&](Cache cache) {
             const Scaled staged(call.fp8, cache);
-            segment.for_each([&](int d, Column at) { staged.store(segment, row, at, cast.bits[d]); });
+            segment.for_each(
+                [&](int d, Column at) { staged.store(segment, row, at, cast.bits[d]); });
           });
         });
       });
@@ -61,19 +63,19 @@ template <class T, class Format>
 struct WeightedRows {
   static constexpr bool kMayPlan = true, kHasWeightGrads = false;
 
-  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
-                                                   const ScatterStep& step) {
+  template <class SomeStep>
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call, const SomeStep& step) {
     with_dispatch_segment<T, Format::kIsFp8>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       for_each_token(
-          call, step, Segment::count(step.tile.width), [&](const WorkItem& item, int part) {
+          call, step, Segment::count(step.tile.width), [&](const TokenRows& token, int part) {
             const Segment segment(part, step.tile.width);
             Fragment<Format, Segment> x;
-            x.load({call.fp8, staging(step)}, segment, token_of(call, step, item));
+            x.load({call.fp8, staging(step)}, segment, token_of(call, step, token));
             JAX_EP_NO_UNROLL
-            for (int j = 0; j < item.size; ++j) {
-              x.store(Floats<T>(), segment, call.leaf[0].rows + row_offset<T>(call, step, item, j),
-                      rows_of(item)[j].weight);
+            for (int j = 0; j < token.size; ++j) {
+              x.store(Floats<T>(), segment, call.leaf[0].rows + row_offset<T>(call, step, token, j),
+                      token.rows[j].weight);
             }
           });
     });
@@ -106,29 +108,29 @@ struct WeightGradRows {
   // Handles every kParts-th segment, starting at `part`. Only lane j % kWarp touches `sums[j]`.
   template <class Segment>
   __device__ __forceinline__ static void add_dot_products(const DispatchCall& call,
-                                                          const Step& step, const WorkItem& item,
+                                                          const Step& step, const TokenRows& token,
                                                           int part, float* sums) {
-    for (int j = lane(); j < item.size; j += kWarp) sums[j] = 0;
+    for (int j = lane(); j < token.size; j += kWarp) sums[j] = 0;
     JAX_EP_NO_UNROLL
     for (; part < Segment::count(step.tile.width); part += kParts) {
       const Segment segment(part, step.tile.width);
       Fragment<Row, Segment> x;
-      x.load({{}, staging(step)}, segment, token_of(call, step, item));
+      x.load({{}, staging(step)}, segment, token_of(call, step, token));
       // The loop below waits for each row in turn, so the later ones start on their way now.
       JAX_EP_NO_UNROLL
-      for (int j = 1; j < item.size; ++j) {
+      for (int j = 1; j < token.size; ++j) {
         const int column = segment.first + lane() * Segment::kDepth * Segment::N;
-        const std::byte* row = call.expert_output + row_offset<T>(call, step, item, j);
+        const std::byte* row = call.expert_output + row_offset<T>(call, step, token, j);
         if (column < segment.width) Block::prefetch(row + column * sizeof(T));
       }
       JAX_EP_NO_UNROLL
-      for (int j = 0; j < item.size; ++j) {
-        const int64_t at = row_offset<T>(call, step, item, j);
+      for (int j = 0; j < token.size; ++j) {
+        const int64_t at = row_offset<T>(call, step, token, j);
         Fragment<Row, Segment> output;
         output.load({}, segment, call.expert_output + at);
         x.keep_narrow();
         if (call.weighted) {
-          x.store(Row(), segment, call.leaf[0].rows + at, rows_of(item)[j].weight);
+          x.store(Row(), segment, call.leaf[0].rows + at, token.rows[j].weight);
           x.keep_narrow();
         }
         const float sum = dot(segment, x, output);
@@ -141,20 +143,21 @@ struct WeightGradRows {
                                                    const ScatterStep& step) {
     struct Memory {
       RowList list;
-      float sums[kParts][RowEntry::kMost];
+      float sums[kParts][RowList::kEntries];
     };
-    auto& sums = workspace<Memory>().sums;
+    auto& sums = Block::workspace<Memory>().sums;
     with_dispatch_segment<T, false>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = min(kParts, Segment::count(step.tile.width));
-      const auto work = [&](const WorkItem& item, int part) {
-        add_dot_products<Segment>(call, step, item, part, sums[part] + item.first);
+      const auto work = [&](int index, int part) {
+        const WorkItem& item = RowList::get().items[index];
+        add_dot_products<Segment>(call, step, rows_of(item), part, sums[part] + item.first);
       };
       const auto finish = [&](const WorkItem& item) {
         float* weight_grads =
             weight_grads_of(step, item.token.source, item.token.i, call.routing.top_k);
         for (int entry = item.first + lane(); entry < item.first + item.size; entry += kWarp) {
-          float* total = weight_grads + RowList::get().entries[entry].choice;
+          float* total = weight_grads + RowList::get().choices[entry];
           // This block stored the total of the earlier columns in an earlier step.
           float dot = step.tile.column == 0 ? 0 : __ldcg(total);
           for (int part = 0; part < parts; ++part) dot += sums[part][entry];
@@ -162,7 +165,7 @@ struct WeightGradRows {
         }
       };
       for_each_row_list(call, step, [&](RowList& list) {
-        for_each_task(list, parts, work);
+        for_each_task(list.size, parts, list.tasks_taken, work);
         __syncthreads();
         for (int i = warp(); i < list.size; i += kWarps) finish(list.items[i]);
       });

@@ -46,6 +46,11 @@ JAX_EP_DEVICE T& Block::operation_memory() {
   return gpu::shared_part<T, gpu::kWorkspaceBytes + gpu::kChannelBytes, gpu::kOperationBytes>();
 }
 
+template <class T>
+JAX_EP_DEVICE T& Block::workspace() {
+  return gpu::shared_part<T, 0, gpu::kWorkspaceBytes>();
+}
+
 JAX_EP_DEVICE void Block::fill(void* data, int64_t bytes, uint32_t word) {
   auto* first = static_cast<uint8_t*>(data);
   const int64_t head = min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(first) % 16);

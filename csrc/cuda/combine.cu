@@ -1,6 +1,6 @@
 // Combine on the GPU. A warp sums a segment of a token's rows in registers.
 #include "csrc/cuda/kernels.cuh"
-#include "csrc/cuda/sum_pipeline.cuh"
+#include "csrc/cuda/sums.cuh"
 #include "csrc/ops/combine.h"
 
 namespace jax_ep::gpu {
@@ -16,7 +16,7 @@ struct RowOps {
   // Adds up the list's items. The terms that were sent have the format `sent`.
   template <class Sent, class Out>
   __device__ __forceinline__ static void add_list(const CombineCall& call, const Step& step,
-                                                  const SumList& list, Sent sent, Out out) {
+                                                  SumList& list, Sent sent, Out out) {
     const bool is_whole =
         access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
     with_segment<N, kSumDepth, Wire::kIsFp8>(is_whole, [&](auto tag) {
@@ -26,16 +26,15 @@ struct RowOps {
 
   __device__ __forceinline__ static void append_rows(const CombineCall& call, const Step& step,
                                                      TokenLanes<Summand>& lanes) {
-    lanes.append_rows(call, step, [&](int32_t row, float weight, int choice) {
-      return Summand{call.rows + (row * call.width + step.tile.column) * sizeof(T), weight,
-                     static_cast<int16_t>(choice), false};
+    lanes.append_rows(call, step, [&](int32_t row, float weight) {
+      return Summand{call.rows + (row * call.width + step.tile.column) * sizeof(T), weight, false};
     });
   }
 
   __device__ __forceinline__ static void push_sums(const CombineCall& call,
                                                    const ReduceStep& step) {
     const auto prepare = [&](WorkItem& item) {
-      const int choice = item.size > 0 ? SumList::get().entries[item.first].choice : -1;
+      const int choice = item.size > 0 ? SumList::get().choices[item.first] : -1;
       item.peer = step.reserve_inbox(item.token, choice);
       return item.peer != nullptr;
     };
@@ -43,7 +42,7 @@ struct RowOps {
     for_each_batch<Summand>(
         step, step.tokens_added_elsewhere(), top_k, top_k,
         [&](auto& lanes) { append_rows(call, step, lanes); }, prepare,
-        [&](const SumList& list) { add_list(call, step, list, Row(), Wire(call.fp8)); });
+        [&](SumList& list) { add_list(call, step, list, Row(), Wire(call.fp8)); });
   }
 
   template <bool kIsOwner>
@@ -52,16 +51,15 @@ struct RowOps {
     const auto append = [&](TokenLanes<Summand>& lanes) {
       append_rows(call, step, lanes);
       lanes.append(senders > 1 ? senders : 0, [&](int sender, Summand& term) {
-        term = {step.sent_sum(lanes.item.token, sender), 1.0f, -1, true};
+        term = {step.sent_sum(lanes.item.token, sender), 1.0f, true};
         return term.row != nullptr;
       });
     };
     const auto prepare = [&](WorkItem& item) {
       if constexpr (kIsOwner) {
         const int64_t offset = token_offset(call, step, item.token.i);
-        if (call.addend || item.size == 0) {
-          const std::byte* last = call.addend ? call.addend + offset : nullptr;
-          SumList::get().entries[item.first + item.size++] = {last, 1.0f, -1, false};
+        if (call.addend) {
+          SumList::get().entries[item.first + item.size++] = {call.addend + offset, 1.0f, false};
         }
         item.peer = call.y + offset;
       } else {
@@ -72,7 +70,7 @@ struct RowOps {
     const std::conditional_t<kIsOwner, Row, Wire> out(call.fp8);
     for_each_batch<Summand>(
         step, step.tokens_added_here(), top_k + senders + 1, max(top_k, senders), append, prepare,
-        [&](const SumList& list) { add_list(call, step, list, Wire(call.fp8), out); });
+        [&](SumList& list) { add_list(call, step, list, Wire(call.fp8), out); });
   }
 };
 
@@ -82,11 +80,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   run_combine<RowOps<T, Wire, N>>(comm, blockIdx.x, call);
 }
 
-#ifdef JAX_EP_RING
-constexpr int kCombineBytes = (66 + 32 * JAX_EP_RING) << 10;
-#else
-constexpr int kCombineBytes = kSharedBytes;
-#endif
 using Kernel = void (*)(Comm, CombineCall);
 
 Kernel choose_kernel(Element element, bool float_wire, bool fp8) {
@@ -103,7 +96,7 @@ Kernel choose_kernel(Element element, bool float_wire, bool fp8) {
 void preload_combine() {
   for (Element element : {Element::kBfloat16, Element::kFloat16, Element::kFloat32}) {
     for (bool float_wire : {false, true}) {
-      for (bool fp8 : {false, true}) preload<kCombineBytes>(choose_kernel(element, float_wire, fp8));
+      for (bool fp8 : {false, true}) preload(choose_kernel(element, float_wire, fp8));
     }
   }
 }
@@ -111,6 +104,6 @@ void preload_combine() {
 }  // namespace jax_ep::gpu
 
 void jax_ep::backend::combine(const Comm& comm, const CombineCall& call, Stream stream) {
-  gpu::launch<gpu::kCombineBytes>(gpu::choose_kernel(call.element, call.wire == Element::kFloat32, call.fp8.block),
+  gpu::launch(gpu::choose_kernel(call.element, call.wire == Element::kFloat32, call.fp8.block),
               min(comm.layout.channels, call.routing.tokens), stream, comm, call);
 }

@@ -4,6 +4,7 @@
 
 #include "csrc/cuda/copy.cuh"
 #include "csrc/cuda/work_items.cuh"
+#include "csrc/ops/direct_step.h"
 #include "csrc/ops/dispatch.h"
 
 namespace jax_ep::gpu {
@@ -13,22 +14,12 @@ namespace jax_ep::gpu {
 __device__ __forceinline__ Cache staging(const Step& step) {
   return step.tile.tokens == step.tokens.size ? Cache::kPass : Cache::kKeep;
 }
-
-// One row that a dispatch makes from a token.
-struct RowEntry {
-  static constexpr int kMost = 896;
-  static_assert(kMost >= kMaxTopK);
-
-  int32_t row;
-  float weight;
-  int choice;
-};
+__device__ __forceinline__ Cache staging(const DirectStep&) { return Cache::kPass; }
 
 using RowList = WorkList<RowEntry>;
 
-// Returns the first of an item's rows.
-__device__ __forceinline__ const RowEntry* rows_of(const WorkItem& item) {
-  return RowList::get().entries + item.first;
+__device__ __forceinline__ TokenRows rows_of(const WorkItem& item) {
+  return {item.peer, item.token.i, RowList::get().entries + item.first, item.size};
 }
 
 // Calls `work(list)` for each batch of the tile's tokens, of all ranks, that have rows here.
@@ -40,7 +31,8 @@ __device__ __forceinline__ void for_each_row_list(const DispatchCall& call, cons
     lanes.append_rows(call, step, [](auto... fields) { return RowEntry{fields...}; });
   };
   const auto prepare = [&](WorkItem& item) {
-    if (item.size == 0 || !is_staged(call, step, item.token.source)) return item.size > 0;
+    const bool is_staged = call.stages_for(item.token.source == step.channel.rank());
+    if (item.size == 0 || !is_staged) return item.size > 0;
     item.peer = staged_token(step, item.token.source, item.token.i);
     return item.peer != nullptr;
   };
@@ -48,11 +40,21 @@ __device__ __forceinline__ void for_each_row_list(const DispatchCall& call, cons
   for_each_batch<RowEntry>(step, step.all_tokens(), top_k, top_k, append, prepare, work);
 }
 
-// One warp calls `work(item, part)` for each part < `parts` of each of those tokens.
+// One warp calls `work(token, part)` for each part < `parts` of each token that has rows here.
 template <class Work>
 __device__ __forceinline__ void for_each_token(const DispatchCall& call, const ScatterStep& step,
                                                int parts, Work work) {
-  for_each_row_list(call, step, [&](RowList& list) { for_each_task(list, parts, work); });
+  for_each_row_list(call, step, [&](RowList& list) {
+    for_each_task(list.size, parts, list.tasks_taken,
+                  [&](int index, int part) { work(rows_of(list.items[index]), part); });
+  });
+}
+
+template <class Work>
+__device__ __forceinline__ void for_each_token(const DispatchCall&, const DirectStep& step,
+                                               int parts, Work work) {
+  for_each_task(step.arrived(), parts, DirectMemory::get().tasks_taken,
+                [&](int index, int part) { work(step.arrival(index), part); });
 }
 
 // One warp calls `work(i, part)` for each part of each of this rank's tokens in the tile.
@@ -67,21 +69,25 @@ __device__ __forceinline__ void for_each_own(const Tile& tile, int parts, Work w
 
 // The whole warp calls `use(row)` for each row in which this rank's token `i` is to be staged. Each
 // lane looks up one target.
-template <class Use>
-__device__ __forceinline__ void for_each_staged_row(const DispatchCall& call,
-                                                    const ScatterStep& step, int i, Use use) {
+template <class SomeStep, class Use>
+__device__ __forceinline__ void for_each_staged_row(const DispatchCall& call, const SomeStep& step,
+                                                    int i, Use use) {
   JAX_EP_NO_UNROLL
   for (int target = lane(); target - lane() < step.targets(); target += kWarp) {
-    LanePointers rows(target < step.targets() ? staged_row(call, step, i, target) : nullptr);
+    std::byte* row = target < step.targets() ? staged_row(call, step, i, target) : nullptr;
+    if constexpr (std::is_same_v<SomeStep, DirectStep>) {
+      // Of the choices that are for the same rank, only the first keeps its row.
+      if (__match_any_sync(kAllLanes, reinterpret_cast<uintptr_t>(row)) & lanes_before()) row = {};
+    }
     JAX_EP_NO_UNROLL
-    while (rows.size() > 0) use(rows.pop());
+    for (LanePointers rows(row); rows.size() > 0;) use(rows.pop());
   }
 }
 
 // Cuts the leaves of a token in a tile into parts that a warp can copy with one load of a segment.
-class Parts {
+class LeafParts {
  public:
-  __device__ __forceinline__ Parts(const DispatchCall& call, const Tile& tile)
+  __device__ __forceinline__ LeafParts(const DispatchCall& call, const Tile& tile)
       : call_(call), tile_(tile), first_(span_of(call, tile, 0)) {}
 
   __device__ __forceinline__ int size() const {
@@ -93,7 +99,8 @@ class Parts {
     return parts;
   }
 
-  // Calls `use(leaf, span)` with the bytes of one part.
+  // Calls `use(leaf, span, access)` with the bytes of one part, and the widest access that their
+  // alignment allows.
   template <class Use>
   __device__ __forceinline__ void find(int part, Use use) const {
     int j = 0;
@@ -103,8 +110,9 @@ class Parts {
       span = span_of(call_, tile_, ++j);
     }
     const int skip = part * CopySegment::kWidth;
-    use(call_.leaf[j],
-        Span{span.at + skip, span.from + skip, min(span.bytes - skip, CopySegment::kWidth)});
+    span = {span.at + skip, span.from + skip, min(span.bytes - skip, CopySegment::kWidth)};
+    const Leaf& leaf = call_.leaf[j];
+    use(leaf, span, access_bytes(leaf.row_bytes | span.from | span.bytes, leaf.x, leaf.rows));
   }
 
  private:
@@ -113,43 +121,66 @@ class Parts {
   const Span first_;  // Most calls have only this leaf.
 };
 
-// Returns the widest access that the span's alignment allows.
-__device__ __forceinline__ int access_of(const Leaf& leaf, const Span& span) {
-  return access_bytes(leaf.row_bytes | span.from | span.bytes, leaf.x, leaf.rows);
-}
+// Does the same in fewer instructions, for a call that copies one leaf of whole, aligned vectors.
+class WholeParts {
+ public:
+  __device__ __forceinline__ WholeParts(const DispatchCall& call, const Tile& tile)
+      : leaf_(call.leaf[0]), tile_(tile) {}
 
+  static bool can_cut(const DispatchCall& call) {
+    const Leaf& leaf = call.leaf[0];
+    return call.element == Element::kByte && call.leaves == 1 &&
+           access_bytes(leaf.row_bytes, leaf.x, leaf.rows) == kVectorBytes;
+  }
+
+  __device__ __forceinline__ int size() const { return CopySegment::count(tile_.width); }
+
+  template <class Use>
+  __device__ __forceinline__ void find(int part, Use use) const {
+    const int at = part * CopySegment::kWidth;
+    use(leaf_, Span{at, tile_.column + at, min(tile_.width - at, CopySegment::kWidth)},
+        kVectorBytes);
+  }
+
+ private:
+  const Leaf& leaf_;
+  const Tile& tile_;
+};
+
+template <class Parts>
 struct CopyStager {
-  __device__ __forceinline__ static void stage(const DispatchCall& call, const ScatterStep& step) {
+  template <class SomeStep>
+  __device__ __forceinline__ static void stage(const DispatchCall& call, const SomeStep& step) {
     const Parts parts(call, step.tile);
     for_each_own(step.tile, parts.size(), [&](int i, int part) {
-      parts.find(part, [&](const Leaf& leaf, const Span& span) {
+      parts.find(part, [&](const Leaf& leaf, const Span& span, int access) {
         const auto for_each_place = [&](auto use) {
           for_each_staged_row(call, step, i, [&](std::byte* row) { use(row + span.at); });
         };
-        copy(access_of(leaf, span), own_span(leaf, span, step.token(i)), staging(step), span.bytes,
-             for_each_place, staging(step));
+        copy(access, own_span(leaf, span, step.token(i)), staging(step), span.bytes, for_each_place,
+             staging(step));
       });
     });
   }
 };
 
+template <class Parts>
 struct CopiedRows {
   static constexpr bool kMayPlan = true, kHasWeightGrads = false;
 
-  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
-                                                   const ScatterStep& step) {
+  template <class SomeStep>
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call, const SomeStep& step) {
     const Parts parts(call, step.tile);
-    for_each_token(call, step, parts.size(), [&](const WorkItem& item, int part) {
-      parts.find(part, [&](const Leaf& leaf, const Span& span) {
+    for_each_token(call, step, parts.size(), [&](const TokenRows& token, int part) {
+      parts.find(part, [&](const Leaf& leaf, const Span& span, int access) {
         const std::byte* x =
-            item.peer ? item.peer + span.at : own_span(leaf, span, step.token(item.token.i));
+            token.staged ? token.staged + span.at : own_span(leaf, span, step.token(token.i));
         std::byte* first = leaf.rows + span.from;
-        const RowEntry* rows = rows_of(item);
-        const auto for_each_place = [&, count = item.size](auto use) {
+        const auto for_each_place = [&](auto use) {
           JAX_EP_NO_UNROLL
-          for (int j = 0; j < count; ++j) use(first + rows[j].row * leaf.row_bytes);
+          for (int j = 0; j < token.size; ++j) use(first + token.rows[j].row * leaf.row_bytes);
         };
-        copy(access_of(leaf, span), x, staging(step), span.bytes, for_each_place, Cache::kPass);
+        copy(access, x, staging(step), span.bytes, for_each_place, Cache::kPass);
       });
     });
   }

@@ -39,25 +39,20 @@ struct RowOps {
     Sum<Segment> total, of_rank;
     JAX_EP_NO_UNROLL
     for (int first = 0; first < top_k; first += kTerms) {
-      // Lane j looks at term j, and votes tell the whole warp what it found.
-      const int count = min(kTerms, top_k - first);
-      const Term own = lane() < count ? terms[first + lane()] : Term{};
+      // Lane j looks at term j, and tells the whole warp what it found.
+      const Term own = lane() < min(kTerms, top_k - first) ? terms[first + lane()] : Term{};
       const uint8_t has_arrived = own.arrived ? *own.arrived : 1;
       // A row is loaded before it is known to have arrived, so that the two latencies overlap.
       Fragment<Row, Segment> rows[kTerms];
-      float weights[kTerms];
 #pragma unroll
-      for (int j = 0; j < kTerms; ++j) {
-        const Term& term = terms[first + min(j, count - 1)];
-        rows[j].load_or_zero({}, segment, term.row);
-        weights[j] = term.weight;
-      }
+      for (int j = 0; j < kTerms; ++j) rows[j].load_or_zero({}, segment, shuffle(own.row, j));
       const unsigned ends = __ballot_sync(kAllLanes, own.is_last_of_its_rank);
       const unsigned rounds = __ballot_sync(kAllLanes, own.arrived && call.wire == call.element);
       const unsigned counts = __ballot_sync(kAllLanes, own.row && has_arrived);
 #pragma unroll
       for (int j = 0; j < kTerms; ++j) {
-        if (counts >> j & 1) of_rank.add(rows[j], weights[j]);
+        const float weight = __shfl_sync(kAllLanes, own.weight, j);
+        if (counts >> j & 1) of_rank.add(rows[j], weight);
         if (!(ends >> j & 1)) continue;
         if (rounds >> j & 1) of_rank.template round_to<T>();
         total.add(of_rank);
@@ -86,14 +81,15 @@ struct RowOps {
 
   __device__ __forceinline__ static void add_terms(const CombineCall& call, const Step& step,
                                                    const DirectLists& lists) {
-    // Loads of single elements need no alignment, and spread a narrow slice over more warps.
-    using Narrow = Segment<1, 2>;
-    const bool is_whole =
-        access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
-    if (is_whole && step.tile.width > kWarps * Narrow::kWidth) {
-      return add_tokens<Segment<N, 1>>(call, step, lists);
+    if (access_bytes(call.width * sizeof(T), call.rows, call.addend, call.y) < kVectorBytes) {
+      return add_tokens<Segment<1, 2>>(call, step, lists);
     }
-    add_tokens<Narrow>(call, step, lists);
+    // Narrow segments spread a slice over more warps, and wide ones take fewer instructions in all.
+    using Narrow = Segment<4, 1>;
+    if (step.tile.tokens * step.tile.width <= kWarps * Narrow::kWidth) {
+      return add_tokens<Narrow>(call, step, lists);
+    }
+    add_tokens<Segment<N, 1>>(call, step, lists);
   }
 };
 

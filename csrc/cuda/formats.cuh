@@ -15,7 +15,6 @@ namespace jax_ep::gpu {
 
 template <class T>
 struct Floats {
-  using Element = T;
   static constexpr bool kIsFp8 = false;
 
   template <int N>

@@ -6,7 +6,7 @@
 
 namespace jax_ep::gpu {
 
-template <int kSharedBytes = gpu::kSharedBytes, class... Arguments>
+template <class... Arguments>
 void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
             Arguments... arguments) {
   void* pointers[] = {&arguments...};
@@ -18,7 +18,7 @@ void launch(void (*kernel)(Arguments...), int blocks, backend::Stream stream,
 // CUDA loads a kernel at its first launch, and may wait for running kernels to do so. One of ours
 // may be waiting for that very launch. To avoid this deadlock, `describe` loads them all
 // beforehand.
-template <int kSharedBytes = gpu::kSharedBytes, class Kernel>
+template <class Kernel>
 void preload(Kernel kernel) {
   const void* function = reinterpret_cast<const void*>(kernel);
   cudaFuncAttributes attributes;

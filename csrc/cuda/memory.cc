@@ -21,6 +21,7 @@ DeviceInfo describe(int device) {
   check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
   gpu::preload_plan();
   gpu::preload_dispatch();
+  gpu::preload_direct_dispatch();
   gpu::preload_combine();
   gpu::preload_direct_combine();
   return {std::string(properties.uuid.bytes, sizeof(properties.uuid.bytes)),

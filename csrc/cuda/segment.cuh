@@ -10,8 +10,8 @@ namespace jax_ep::gpu {
 // call would then have to fetch again.
 enum class Cache { kPass, kKeep };
 
-// Calls `use(cache)` with a value that is known when compiling. Otherwise each access in `use` would
-// take a branch of its own.
+// Calls `use(cache)` with a value that is known when compiling. Otherwise each access in `use`
+// would take a branch of its own.
 template <class Use>
 __device__ __forceinline__ void with_cache(Cache cache, Use use) {
   cache == Cache::kPass ? use(Cache::kPass) : use(Cache::kKeep);
@@ -142,7 +142,7 @@ struct Tag {
 
 // Returns the widest access that is aligned for rows of `row_bytes` in all of `arrays`.
 template <class... Arrays>
-__device__ __forceinline__ int access_bytes(int64_t row_bytes, Arrays... arrays) {
+JAX_EP_HOST_DEVICE int access_bytes(int64_t row_bytes, Arrays... arrays) {
   const auto bits =
       static_cast<int>(((row_bytes | kVectorBytes) | ... | reinterpret_cast<uintptr_t>(arrays)));
   return bits & -bits;

@@ -27,6 +27,12 @@ __device__ __forceinline__ T* opaque(T* pointer) {
   return pointer;
 }
 
+// Returns the pointer that the lane `from` has.
+template <class T>
+__device__ __forceinline__ T* shuffle(T* pointer, int from) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(pointer), from));
+}
+
 // Each lane of a warp gives a pointer, and the whole warp then takes those that are not null, in
 // the order of the lanes.
 template <class T>
@@ -39,7 +45,7 @@ class LanePointers {
   __device__ __forceinline__ T* pop() {
     const int from = __ffs(left_) - 1;
     left_ &= left_ - 1;
-    return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_), from));
+    return shuffle(own_, from);
   }
 
  private:
@@ -47,7 +53,7 @@ class LanePointers {
   unsigned left_;
 };
 
-// A block's dynamic shared memory has three parts: the workspace, and the two objects of `Block`.
+// A block's dynamic shared memory holds the three objects of `Block`.
 // Together they stay below 99 KB, which is all that a block can have on sm_86 and sm_89.
 constexpr int kWorkspaceBytes = 33 << 10, kChannelBytes = 33 << 10, kOperationBytes = 32 << 10;
 constexpr int kSharedBytes = kWorkspaceBytes + kChannelBytes + kOperationBytes;
@@ -57,12 +63,6 @@ __device__ __forceinline__ T& shared_part() {
   static_assert(sizeof(T) <= kBytes);
   extern __shared__ __align__(128) uint4 memory[];
   return *reinterpret_cast<T*>(memory + kOffset / sizeof(uint4));
-}
-
-// The phases of a kernel reuse the workspace, so a barrier must lie between any two.
-template <class T>
-__device__ __forceinline__ T& workspace() {
-  return shared_part<T, 0, kWorkspaceBytes>();
 }
 
 }  // namespace jax_ep::gpu

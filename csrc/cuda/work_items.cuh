@@ -15,14 +15,15 @@ struct WorkItem {
 
 template <class Entry>
 struct WorkList {
-  static constexpr int kItems = 256;
+  static constexpr int kItems = 256, kEntries = sizeof(Entry) > 8 ? 1536 : 1024;
 
   int size;
-  int next_task;
+  int tasks_taken;
   WorkItem items[kItems];
-  Entry entries[Entry::kMost];
+  Entry entries[kEntries];
+  uint8_t choices[kEntries];  // For an entry that is a row, which of the token's choices it is.
 
-  __device__ __forceinline__ static WorkList& get() { return workspace<WorkList>(); }
+  __device__ __forceinline__ static WorkList& get() { return Block::workspace<WorkList>(); }
 };
 
 // A few lanes of a warp, which list one token's entries together. The whole warp calls each method.
@@ -48,12 +49,15 @@ class TokenLanes {
       const bool is_found = item.token.source >= 0 && i < candidates && find(i, entry);
       const unsigned found = __ballot_sync(kAllLanes, is_found) & mask_;
       const int index = item.first + item.size + __popc(found & lanes_before());
-      if (is_found) WorkList<Entry>::get().entries[index] = entry;
+      if (is_found) {
+        WorkList<Entry>::get().entries[index] = entry;
+        WorkList<Entry>::get().choices[index] = i;
+      }
       item.size += __popc(found);
     }
   }
 
-  // Appends `entry_of(row, weight, choice)` for each of the token's rows on this rank, in the order
+  // Appends `entry_of(row, weight)` for each of the token's rows on this rank, in the order
   // of its choices.
   template <class Call, class SomeStep, class EntryOf>
   __device__ __forceinline__ void append_rows(const Call& call, const SomeStep& step,
@@ -63,7 +67,7 @@ class TokenLanes {
     append(routing.top_k, [&](int k, Entry& entry) {
       const int32_t row = routing.row_of[routing.choice(token.source, step.token(token.i)) + k];
       const float weight = call.weighted ? weights_of(call, step, token.source, token.i)[k] : 1.0f;
-      entry = entry_of(row, weight, k);
+      entry = entry_of(row, weight);
       return routing.is_row(row);
     });
   }
@@ -84,16 +88,13 @@ __device__ __forceinline__ void for_each_batch(const Step& step, TokenRange rang
                                                int at_once, Append append, Prepare prepare,
                                                Work work) {
   WorkList<Entry>& list = WorkList<Entry>::get();
-  const int batch = min(list.kItems, divide(Entry::kMost, most).quotient);
+  const int batch = min(list.kItems, divide_small(list.kEntries, most).quotient);
   const int shift = min(32 - __clz(at_once - 1), 5);  // A token takes 2^shift lanes.
   JAX_EP_NO_UNROLL
   for (int first = 0; first < range.size(); first += batch) {
     const int count = min(batch, range.size() - first);
     __syncthreads();  // Other warps may still be working on the last list.
-    if (threadIdx.x == 0) {
-      list.size = 0;
-      list.next_task = kWarps;
-    }
+    if (threadIdx.x == 0) list.size = list.tasks_taken = 0;
     __syncthreads();
     JAX_EP_NO_UNROLL
     for (int start = warp() * kWarp; start >> shift < count; start += kThreads) {
@@ -112,16 +113,17 @@ __device__ __forceinline__ void for_each_batch(const Step& step, TokenRange rang
   }
 }
 
-// One warp calls `work(item, part)` for each part < `parts` of each item. Warps take these tasks as
-// they become free. The first warp is the last to get one, since it has to end the call.
-template <class Entry, class Work>
-__device__ __forceinline__ void for_each_task(WorkList<Entry>& list, int parts, Work work) {
-  const int tasks = list.size * parts;
+// One warp calls `work(index, part)` for each index < `size` and part < `parts`. Warps take these
+// tasks as they become free, by counting in `taken`, which must be 0. The first warp is the last to
+// get one, since it has to end the call.
+template <class Work>
+__device__ __forceinline__ void for_each_task(int size, int parts, int& taken, Work work) {
+  const int tasks = size * parts;
   for (int task = kWarps - 1 - warp(); task < tasks;) {
-    const auto [item, part] = divide(task, parts);
-    work(list.items[item], part);
+    const auto [index, part] = divide(task, parts);
+    work(index, part);
     if (tasks <= kWarps) return;
-    if (lane() == 0) task = atomicAdd(&list.next_task, 1);
+    if (lane() == 0) task = kWarps + atomicAdd(&taken, 1);
     task = __shfl_sync(kAllLanes, task, 0);
   }
 }

@@ -5,6 +5,7 @@
 #include "csrc/host/block.h"
 #include "csrc/host/formats.h"
 #include "csrc/host/work_items.h"
+#include "csrc/ops/direct_dispatch.h"
 #include "csrc/runtime/backend.h"
 
 namespace jax_ep::host {
@@ -13,7 +14,8 @@ namespace {
 struct RowOps {
   static constexpr bool kMayPlan = true, kHasWeightGrads = true;
 
-  static void stage(const DispatchCall& call, const ScatterStep& step) {
+  template <class SomeStep>
+  static void stage(const DispatchCall& call, const SomeStep& step) {
     for (int i = 0; i < step.tile.tokens; ++i) {
       for (int target = 0; target < step.targets(); ++target) {
         if (std::byte* staged = staged_row(call, step, i, target)) stage(call, step, i, staged);
@@ -33,42 +35,65 @@ struct RowOps {
     }
   }
 
+  static void make_rows(const DispatchCall& call, const DirectStep& step) {
+    for (int index = 0; index < step.arrived(); ++index) make_rows(call, step, step.arrival(index));
+  }
+
   static void make_rows(const DispatchCall& call, const ScatterStep& step) {
-    const bool copies = call.element == Element::kByte || call.quantize;
     for_each_token(step, step.all_tokens(), [&](TokenOfRank token) {
       if (first_choice(call.routing, step, token) < 0) return;
-      const bool is_in_section = is_staged(call, step, token.source);
-      const std::byte* staged = is_in_section ? staged_token(step, token.source, token.i) : nullptr;
-      if (staged || !is_in_section) (copies ? copy_rows : compute_rows)(call, step, token, staged);
+      const bool is_staged = call.stages_for(token.source == step.channel.rank());
+      const std::byte* staged = is_staged ? staged_token(step, token.source, token.i) : nullptr;
+      if (is_staged && !staged) return;
+      std::vector<RowEntry> rows;
+      for_each_row(call, step, token, [&](int k, int32_t row, float weight) {
+        rows.push_back({row, weight});
+        if (!call.wants_weight_grads) return;
+        weight_grads_of(step, token.source, token.i, call.routing.top_k)[k] +=
+            dot(call, step, values_of(call, step, staged, token.i), row);
+      });
+      if (!call.has_rows()) return;
+      make_rows(call, step, {staged, token.i, rows.data(), static_cast<int>(rows.size())});
     });
   }
 
-  static void copy_rows(const DispatchCall& call, const ScatterStep& step, TokenOfRank token,
-                        const std::byte* staged) {
+  static void make_rows(const DispatchCall& call, const Step& step, const TokenRows& token) {
+    if (call.element == Element::kByte || call.quantize) return copy_rows(call, step, token);
+    const Values x = values_of(call, step, token.staged, token.i);
+    std::for_each_n(token.rows, token.size, [&](const RowEntry& entry) {
+      std::byte* row = call.leaf[0].rows + row_offset(call, step, entry.row);
+      Format{call.element}.write(row, x, entry.weight);
+    });
+  }
+
+  static void copy_rows(const DispatchCall& call, const Step& step, const TokenRows& token) {
     for (int j = 0; j < call.leaves; ++j) {
       const Leaf& leaf = call.leaf[j];
       const Span span = span_of(call, step.tile, j);
-      const std::byte* x = staged ? staged + span.at : own_span(leaf, span, step.token(token.i));
-      for_each_row(call, step, token, [&](int, int64_t row, float) {
-        std::copy_n(x, span.bytes, leaf.rows + row * leaf.row_bytes + span.from);
+      const std::byte* x =
+          token.staged ? token.staged + span.at : own_span(leaf, span, step.token(token.i));
+      std::for_each_n(token.rows, token.size, [&](const RowEntry& entry) {
+        std::copy_n(x, span.bytes, leaf.rows + entry.row * leaf.row_bytes + span.from);
       });
     }
   }
 
-  static void compute_rows(const DispatchCall& call, const ScatterStep& step, TokenOfRank token,
-                           const std::byte* staged) {
-    const Format rows{call.element};
+  static Values values_of(const DispatchCall& call, const Step& step, const std::byte* staged,
+                          int i) {
     Values x(step.tile.width);
-    Format{call.element, call.fp8}.read(staged ? staged : own_token(call, step, token.i), x);
-    for_each_row(call, step, token, [&](int k, int64_t row, float weight) {
-      const int64_t at = (row * call.width + step.tile.column) * size_of(call.element);
-      if (call.has_rows()) rows.write(call.leaf[0].rows + at, x, weight);
-      if (!call.wants_weight_grads) return;
-      float dot = 0;
-      rows.read(call.expert_output + at, x.size(),
-                [&](int h, float value) { dot += x[h] * value; });
-      weight_grads_of(step, token.source, token.i, call.routing.top_k)[k] += dot;
-    });
+    Format{call.element, call.fp8}.read(staged ? staged : own_token(call, step, i), x);
+    return x;
+  }
+
+  static float dot(const DispatchCall& call, const Step& step, const Values& x, int32_t row) {
+    float sum = 0;
+    Format{call.element}.read(call.expert_output + row_offset(call, step, row), x.size(),
+                              [&](int h, float value) { sum += x[h] * value; });
+    return sum;
+  }
+
+  static int64_t row_offset(const DispatchCall& call, const Step& step, int32_t row) {
+    return (row * call.width + step.tile.column) * size_of(call.element);
   }
 };
 
@@ -80,5 +105,13 @@ void jax_ep::backend::dispatch(const Comm& comm, const DispatchCall& call, const
   const int channels = small.channels ? small.channels : comm.layout.channels;
   for (int channel = 0; channel < channels; ++channel) {
     run_dispatch<host::RowOps>(comm, channel, call, small);
+  }
+}
+
+void jax_ep::backend::direct_dispatch(const Comm& comm, const DispatchCall& call,
+                                      const PlanCall& small, Stream) {
+  const int channels = small.channels ? small.channels : comm.layout.channels;
+  for (int channel = 0; channel < channels; ++channel) {
+    run_direct_dispatch<host::RowOps>(comm, channel, call, small);
   }
 }

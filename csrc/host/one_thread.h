@@ -29,6 +29,11 @@ T& Block::operation_memory() {
   return channel_memory<T>();
 }
 
+template <class T>
+T& Block::workspace() {
+  return channel_memory<T>();
+}
+
 inline void Block::fill(void* data, int64_t bytes, uint32_t word) {
   if (word == uint8_t(word) * 0x01010101u) {
     std::fill_n(static_cast<uint8_t*>(data), bytes, uint8_t(word));

@@ -14,7 +14,7 @@ JAX_EP_DEVICE bool exchange_max(Channel& channel, int32_t value, int32_t& result
   tiling.tokens = tiling.passes = 1;
   const ChannelTokens none(channel.layout(), 0, 0);
   const auto stage = [&](const ScatterStep& step) {
-    step.write_headers(1, [&](uint32_t* words, int, int) { *words = value; });
+    step.write_header(0, 1, [&](int) { return value; });
   };
   return scatter_tiles(channel, none, tiling, stage, [&](const ScatterStep& step) {
     int32_t largest = max(value, kNoResult);

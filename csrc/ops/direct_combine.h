@@ -32,43 +32,75 @@ struct Term {
 struct DirectLists {
   int copies;
   RowCopy copy[kDirectChoices];
-  Term terms[kMaxTopK];
+  Term terms[kDirectOwnChoices];
 };
 
 class DirectCombine {
  public:
-  JAX_EP_DEVICE DirectCombine(const CombineCall& call, const Step& step)
+  // One of the channel's choices of any rank, and this rank's row for it, or null.
+  struct Choice {
+    int owner, i;
+    const std::byte* row;
+  };
+
+  // This uses neither the channel's state nor a buffer, and nor does `load_choice`.
+  JAX_EP_DEVICE DirectCombine(const Channel& channel, const ChannelTokens& tokens,
+                              const CombineCall& call)
       : call_(call),
         routing_(call.routing),
-        step_(step),
-        channel_(step.channel),
-        choices_(step.tile.tokens * routing_.top_k) {}
+        channel_(channel),
+        tokens_(tokens),
+        tile_(call.tiling.direct_tile(tokens)),
+        choices_(tokens.size * routing_.top_k) {}
 
   JAX_EP_DEVICE static DirectLists& lists() {
     return Block::template operation_memory<DirectLists>();
   }
 
+  // Loads the channel's choice `n`, counted over all ranks, if there are so many.
+  JAX_EP_DEVICE Choice load_choice(int n) const {
+    const auto [owner, i] = divide_small(n, choices_);
+    return {owner, i, owner < channel_.layout().ranks ? row_of(owner, i) : nullptr};
+  }
+
+  // `first` is what `load_choice` gave for this thread's index. Returns false on a fault.
+  template <class RowOps>
+  JAX_EP_DEVICE bool run(Choice first) const {
+    const Step step{channel_, tokens_, tile_, 0, 0};
+    list_copies(step, first);
+    Block::sync();
+    RowOps::push_rows(call_, step, lists());
+    signal_node(channel_, 0);
+    list_terms(step);  // The last warps do this while the first one signals.
+    if (!wait_for_node(channel_, 0)) return false;
+    RowOps::add_terms(call_, step, lists());
+    return true;
+  }
+
+ private:
   // Lists this rank's rows of its neighbours' tokens, and tells them which those are.
-  JAX_EP_DEVICE void list_copies() const {
-    const Topology& topology = channel_.topology();
-    block_for((topology.node_size - 1) * choices_, [&](int index) {
-      const auto [neighbour, i] = divide(index, choices_);
-      const int owner = topology.neighbour(1 + neighbour);
-      const std::byte* row = row_of(owner, i);
-      std::byte* slot = step_.slot(channel_.route(owner).buffer);
-      *arrived(slot, topology.local, i) = row != nullptr;
-      if (!row) return;
-      lists().copy[Atomics::increment(&lists().copies) - 1] = {row, inbox(slot, i)};
-      count_peer_bytes(channel_, owner, step_.tile.bytes);
-    });
+  JAX_EP_DEVICE void list_copies(const Step& step, Choice next) const {
+    JAX_EP_NO_UNROLL
+    for (int n = Block::thread(); next.owner < channel_.layout().ranks;) {
+      if (const Route route = channel_.route(next.owner); route.via != channel_.rank()) {
+        std::byte* slot = step.slot(route.buffer);
+        *arrived(slot, channel_.rank(), next.i) = next.row != nullptr;
+        if (next.row) {
+          lists().copy[Atomics::increment(&lists().copies) - 1] = {next.row, inbox(slot, next.i)};
+          count_peer_bytes(channel_, next.owner, tile_.bytes);
+        }
+      }
+      if ((n += Block::size()) >= channel_.layout().ranks * choices_) return;
+      next = load_choice(n);
+    }
   }
 
   // Sorts each token's choices: first this rank's, and then those of the other ranks in turn.
-  JAX_EP_DEVICE void list_terms() const {
+  JAX_EP_DEVICE void list_terms(const Step& step) const {
     const int top_k = routing_.top_k;
-    std::byte* slot = step_.slot(channel_.own());
+    std::byte* slot = step.slot(channel_.own());
     block_for_reversed(choices_, [&](int i) {
-      const int k = divide(i, top_k).remainder, choice = step_.choice(i, top_k);
+      const int k = divide_small(i, top_k).remainder, choice = tokens_.choice(i, top_k);
       Term term{row_of(channel_.rank(), i), nullptr, call_.weighted ? call_.weights[choice] : 1};
       const int32_t* ranks = routing_.rank_of + choice - k;
       const int turn = turn_of(ranks[k]);
@@ -88,34 +120,33 @@ class DirectCombine {
     });
   }
 
- private:
-  // Returns the index in the node of a rank that may push a row, or else -1.
+  // Returns the rank if it may push a row, and otherwise -1.
   JAX_EP_DEVICE int turn_of(int rank) const {
     if (rank < 0 || rank >= channel_.layout().ranks) return -1;
-    const Route route = channel_.route(rank);
-    return route.via == channel_.rank() ? -1 : route.local;
+    return channel_.route(rank).via == channel_.rank() ? -1 : rank;
   }
 
   // Returns this rank's row for the channel's choice `i` of `owner`, or null.
   JAX_EP_DEVICE const std::byte* row_of(int owner, int i) const {
     const int32_t row =
-        routing_.row_of[routing_.choice(owner, 0) + step_.choice(i, routing_.top_k)];
+        routing_.row_of[routing_.choice(owner, 0) + tokens_.choice(i, routing_.top_k)];
     if (!routing_.is_row(row)) return nullptr;
-    return call_.rows + (row * call_.width + step_.tile.column) * size_of(call_.element);
+    return call_.rows + (row * call_.width + tile_.column) * size_of(call_.element);
   }
 
-  JAX_EP_DEVICE uint8_t* arrived(std::byte* slot, int local, int i) const {
-    return reinterpret_cast<uint8_t*>(slot) + local * choices_ + i;
+  JAX_EP_DEVICE uint8_t* arrived(std::byte* slot, int rank, int i) const {
+    return reinterpret_cast<uint8_t*>(slot) + rank * choices_ + i;
   }
   JAX_EP_DEVICE std::byte* inbox(std::byte* slot, int i) const {
     const int first = (channel_.layout().ranks * choices_ + kRowAlignment - 1) & -kRowAlignment;
-    return slot + first + i * step_.tile.bytes;
+    return slot + first + i * tile_.bytes;
   }
 
   const CombineCall& call_;
   const Routing& routing_;
-  const Step& step_;
   const Channel& channel_;
+  const ChannelTokens& tokens_;
+  const Tile tile_;
   const int choices_;
 };
 
@@ -123,23 +154,17 @@ template <class RowOps>
 JAX_EP_DEVICE void run_direct_combine(const Comm& comm, int index, const CombineCall& call) {
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
   if (tokens.size == 0) return;
-  const Routing& routing = call.routing;
   Channel channel(comm, index, call.fingerprint);
-  DirectLists& lists = DirectCombine::lists();
-  if (Block::thread() == 0) lists.copies = 0;
-  const bool ok = run_call(channel, &routing, [&] {
-    const Step step{channel, tokens, call.tiling.tile(tokens, 0), 0, 0};
-    const DirectCombine direct(call, step);
-    direct.list_copies();
-    Block::sync();
-    RowOps::push_rows(call, step, lists);
-    signal_node(channel, 0);
-    direct.list_terms();  // The last warps do this while the first one signals.
-    if (!wait_for_node(channel, 0)) return false;
-    RowOps::add_terms(call, step, lists);
+  const bool is_claimed = claim_channel(channel, false, &call.routing);
+  const DirectCombine direct(channel, tokens, call);
+  const DirectCombine::Choice first = direct.load_choice(Block::thread());
+  if (Block::thread() == 0) DirectCombine::lists().copies = 0;
+  const auto body = [&] {
+    if (!direct.run<RowOps>(first)) return false;
     channel.advance(1, 0);
     return true;
-  });
+  };
+  const bool ok = Block::all(is_claimed) && end_call(channel, body());
   close_combine(channel, tokens, call, ok);
 }
 

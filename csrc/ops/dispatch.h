@@ -12,11 +12,6 @@
 
 namespace jax_ep {
 
-// Returns the tile's columns of this rank's token `i`, in a call with arithmetic.
-JAX_EP_DEVICE const std::byte* own_token(const DispatchCall& call, const Step& step, int i) {
-  return call.leaf[0].x + (step.token(i) * call.width + step.tile.column) * size_of(call.element);
-}
-
 // Returns the K weights of the tile's token `i` of rank `source`. They are the header's last array.
 JAX_EP_DEVICE const float* weights_of(const DispatchCall& call, const ScatterStep& step, int source,
                                       int i) {
@@ -59,19 +54,8 @@ JAX_EP_DEVICE void place_in_outboxes(const Routing& routing, const Step& step) {
 // Returns where this rank's token `i` goes in one of the step's targets, or null if it does not.
 JAX_EP_DEVICE std::byte* staged_row(const DispatchCall& call, const ScatterStep& step, int i,
                                     int target) {
-  // A rank reads its own tokens straight from the input arrays, unless it has to cast them to FP8.
-  if (!step.is_read(target) && (target > 0 || !call.fp8.block)) return nullptr;
-  const Section section = step.target(target);
-  if (target > 0 && step.channel.spans_nodes()) return section.find(i, step.tile);
-  const int neighbour = step.channel.topology().neighbour(target);
-  const bool is_wanted =
-      target == 0 || is_routed(call.routing, step, i, [&](int rank) { return rank == neighbour; });
-  return is_wanted ? section.row(i + 1, step.tile) : nullptr;
-}
-
-// Whether the tokens of `source` are read from a section.
-JAX_EP_DEVICE bool is_staged(const DispatchCall& call, const Step& step, int source) {
-  return source != step.channel.rank() || call.fp8.block;
+  if (target > 0) return step.is_read(target) ? step.target(target).find(i, step.tile) : nullptr;
+  return call.stages_for(!step.is_read(0)) ? step.target(0).row(i + 1, step.tile) : nullptr;
 }
 
 // Returns where token `i` of rank `source` is staged. That is null if it did not come to this node,
@@ -105,7 +89,7 @@ JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens
                                    const DispatchCall& call, SmallPlan& plan, bool plans) {
   const int top_k = call.routing.top_k;
   const bool has_weight_grads = RowOps::kHasWeightGrads && call.wants_weight_grads;
-  if (plans && !plan.begin()) return false;
+  if (plans && !plan.check_mesh()) return false;
   if (has_weight_grads) clear_weight_grads(channel, tokens, top_k);
   const auto stage = [&](const ScatterStep& step) {
     if (channel.layout().ranks == 1 && !call.fp8.block) return;
@@ -126,7 +110,7 @@ JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens
 template <class RowOps>
 JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall& call,
                                 const PlanCall& small) {
-  const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
+  const ChannelTokens tokens(comm.layout, index, call.routing.tokens);
   const bool plans = RowOps::kMayPlan && small.channels > 0;
   Channel channel(comm, index, call.fingerprint);
   SmallPlan plan(channel, tokens, small);
@@ -141,14 +125,7 @@ JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall&
   } else if (ok) {
     ok = end_call(channel, dispatch_tokens<RowOps>(channel, tokens, call, plan, plans));
   }
-  if (plans) plan.close(ok);
-  if (!ok) return fill_with_nan(call);
-  if (__builtin_expect(channel.topology().excluded > 0 && !plans, false)) {
-    zero_excluded(channel, tokens, call);
-  }
-  if (plans && small.align == 1 && !call.zero_tail) return;  // There is nothing to zero.
-  const Gap* gaps = plans ? plan.gaps() : call.routing.gaps;
-  zero_gaps(call, gaps, index, plans ? small.channels : comm.layout.channels);
+  close_dispatch(channel, tokens, call, small, plan, plans, ok);
 }
 
 }  // namespace jax_ep

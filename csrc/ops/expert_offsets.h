@@ -17,11 +17,19 @@ JAX_EP_DEVICE int bin_of(int32_t id, int experts) {
   return id >= -1 && id < experts ? id : experts;
 }
 
-// Returns a choice's key, and writes its `rank_of`. `index` is its index within its bin and piece.
+// Returns the rank that has a bin's expert, or -1.
+JAX_EP_DEVICE int rank_of_bin(const PlanCall& call, int bin) {
+  return bin >= 0 && bin < call.experts ? divide_small(bin, call.routing.local_experts).quotient
+                                        : -1;
+}
+
+// `index` is the choice's index within its bin and piece.
+JAX_EP_DEVICE uint32_t key_of(int expert, int index) { return expert << kIndexBits | index; }
+
+// Returns a choice's key, and writes its `rank_of`.
 JAX_EP_DEVICE uint32_t make_key(const PlanCall& call, int choice, int bin, int index) {
-  const bool is_routed = bin >= 0 && bin < call.experts;
-  call.routing.rank_of[choice] = is_routed ? divide(bin, call.routing.local_experts).quotient : -1;
-  return is_routed ? bin << kIndexBits | index : kNoKey;
+  const int rank = call.routing.rank_of[choice] = rank_of_bin(call, bin);
+  return rank >= 0 ? key_of(bin, index) : kNoKey;
 }
 
 // Fails the call, because `shard_map` has this device at another mesh position than `init` had. The

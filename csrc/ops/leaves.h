@@ -1,11 +1,23 @@
 // The arrays of a dispatch: where each lies in a tile, and what fills the rows that hold no token.
 #pragma once
 
-#include "csrc/common/calls.h"
-#include "csrc/protocol/channel.h"
-#include "csrc/protocol/loops.h"
+#include "csrc/ops/small_plan_groups.h"
 
 namespace jax_ep {
+
+// One row that a dispatch makes from a token.
+struct RowEntry {
+  int32_t row;
+  float weight;
+};
+
+// A token of any rank, with the rows that it has on this one.
+struct TokenRows {
+  const std::byte* staged;  // It is null if the token is read from this rank's own arrays.
+  int i;                    // Its index in the tile.
+  const RowEntry* rows;
+  int size;
+};
 
 // The part of one leaf that lies in a tile. It may be empty.
 struct Span {
@@ -31,6 +43,11 @@ JAX_EP_DEVICE Span span_of(const DispatchCall& call, const Tile& tile, int index
 
 JAX_EP_DEVICE const std::byte* own_span(const Leaf& leaf, const Span& span, int token) {
   return leaf.x + token * leaf.row_bytes + span.from;
+}
+
+// Returns the tile's columns of this rank's token `i`, in a call with arithmetic.
+JAX_EP_DEVICE const std::byte* own_token(const DispatchCall& call, const Step& step, int i) {
+  return call.leaf[0].x + (step.token(i) * call.width + step.tile.column) * size_of(call.element);
 }
 
 JAX_EP_DEVICE void zero_rows(const DispatchCall& call, int64_t first, int64_t rows) {
@@ -94,6 +111,21 @@ JAX_EP_DEVICE void fill_with_nan(const DispatchCall& call) {
   }
   if (call.wants_weight_grads)
     Block::fill(call.weight_grads, sizeof(float) * routing.tokens * routing.top_k, kNanBits);
+}
+
+// Writes all that a dispatch owes besides its tokens' rows. `ok` is false if it had a fault. `plan`
+// is used only if the call `plans`, in which case `small` describes it.
+JAX_EP_DEVICE void close_dispatch(const Channel& channel, const ChannelTokens& tokens,
+                                  const DispatchCall& call, const PlanCall& small,
+                                  const SmallPlanGroups& plan, bool plans, bool ok) {
+  if (plans) plan.close(ok);
+  if (__builtin_expect(!ok, false)) return fill_with_nan(call);
+  if (__builtin_expect(!plans && channel.topology().excluded > 0, false)) {
+    zero_excluded(channel, tokens, call);
+  }
+  if (plans && small.align == 1 && !call.zero_tail) return;  // There is nothing to zero.
+  zero_gaps(call, plans ? plan.gaps() : call.routing.gaps, channel.index(),
+            plans ? small.channels : channel.layout().channels);
 }
 
 }  // namespace jax_ep

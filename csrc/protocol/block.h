@@ -29,6 +29,10 @@ struct Block {
   JAX_EP_DEVICE static T& channel_memory();
   template <class T>
   JAX_EP_DEVICE static T& operation_memory();
+  // The phases of a kernel reuse this further object, so a barrier must lie between any two.
+  // `histogram` and the backend's row operations are such phases.
+  template <class T>
+  JAX_EP_DEVICE static T& workspace();
 
   // Repeats `word` over the memory. Unless the word's four bytes are equal, `data` and `bytes` must
   // be multiples of four.

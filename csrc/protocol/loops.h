@@ -20,6 +20,13 @@ JAX_EP_DEVICE void block_for_reversed(int size, Use use) {
   for (int i = Block::size() - 1 - Block::thread(); i < size; i += Block::size()) use(i);
 }
 
+// Does the same, but deals from the middle of the block, for a third loop beside those two.
+template <class Use>
+JAX_EP_DEVICE void block_for_from_middle(int size, Use use) {
+  JAX_EP_NO_UNROLL
+  for (int i = Block::thread() ^ Block::size() / 2; i < size; i += Block::size()) use(i);
+}
+
 // Returns the first thread of a warp. A negative index counts from the end of the block. Tasks that
 // are given to different warps wait for their loads at the same time.
 JAX_EP_DEVICE int first_thread_of_warp(int index) { return index * kWarp & (Block::size() - 1); }

@@ -1,9 +1,8 @@
 // A scatter shows each rank's tiles to all ranks. Dispatch, planning and the router weights use it.
 //
-// A rank stages a tile, which means that it writes it into sections. In a small call in one node,
-// it pushes a section into the slot of each neighbour. Otherwise it writes one into its own slot,
-// for the neighbours to pull, and one into its outbox for each forwarder. The ranks of the other
-// node pull that one from the forwarder's inbox.
+// A rank stages a tile, which means that it writes it into sections: one in its own slot, for its
+// neighbours to pull, and one in its outbox for each forwarder. The ranks of the other node pull
+// that one from the forwarder's inbox.
 #pragma once
 
 #include "csrc/protocol/step.h"
@@ -13,7 +12,6 @@ namespace jax_ep {
 // The protocol hands this to a backend's RowOps, which moves the rows of the step.
 struct ScatterStep : Step {
   Header header;
-  int pushed_bytes;
 
   // Returns the section in which this rank reads the tile of `rank`, which must not be excluded.
   JAX_EP_DEVICE Section source(int rank) const {
@@ -21,33 +19,31 @@ struct ScatterStep : Step {
     if (channel.spans_nodes() && route.source_index > 0) {
       return inbox(route.buffer, route.source_index);
     }
-    return {slot(pushed_bytes ? channel.own() : route.buffer) + route.local * pushed_bytes};
+    return {slot(route.buffer)};
   }
 
-  // These give the sections that this rank writes. Target 0 is in its own slot, and the others are
-  // those of its neighbours or of its links.
-  JAX_EP_DEVICE int targets() const {
-    return pushed_bytes ? channel.topology().node_size : channel.topology().links;
-  }
+  // These give the sections that this rank writes. Target 0 is its own slot, and the others are the
+  // outboxes of its links.
+  JAX_EP_DEVICE int targets() const { return channel.spans_nodes() ? channel.topology().links : 1; }
   JAX_EP_DEVICE Section target(int index) const {
-    if (channel.spans_nodes() && index > 0) return outbox(index);
-    const Topology& topology = channel.topology();
-    std::byte* buffer = channel.route(topology.neighbour(index)).buffer;
-    return {slot(buffer) + topology.local * pushed_bytes};
+    return index > 0 ? outbox(index) : Section{slot(channel.own())};
   }
   // Whether another rank reads that target.
   JAX_EP_DEVICE bool is_read(int index) const {
-    if (index == 0) return !pushed_bytes && channel.topology().node_size > 1;
-    return pushed_bytes || channel.topology().link[index].is_forwarder;
+    const Topology& topology = channel.topology();
+    return index > 0 ? topology.link[index].is_forwarder : topology.node_size > 1;
   }
 
-  // Calls `write(words, index, i)` for each i < count and each target that is read. `words` is the
-  // header of the target with that index. The first warps stay free to stage tokens meanwhile.
-  template <class Write>
-  JAX_EP_DEVICE void write_headers(int count, Write write) const {
-    block_for_reversed(targets() * count, [&](int n) {
-      const auto [index, i] = divide(n, count);
-      if (is_read(index)) write(target(index).words(), index, i);
+  // Writes `word(i)` for i < count into the header of every target, from word `first` on. The first
+  // warps stay free to stage tokens meanwhile.
+  template <class Word>
+  JAX_EP_DEVICE void write_header(int first, int count, Word word) const {
+    block_for_reversed(count, [&](int i) {
+      const uint32_t value = word(i);
+      JAX_EP_NO_UNROLL
+      for (int index = 0; index < targets(); ++index) {
+        if (is_read(index)) target(index).words()[first + i] = value;
+      }
     });
   }
 
@@ -57,9 +53,9 @@ struct ScatterStep : Step {
   }
   // Writes the tile's part of `values`, which is [T, K], as the header's array with that index.
   JAX_EP_DEVICE void write_array(int index, int top_k, const float* values) const {
-    write_headers(tile.tokens * top_k, [&](uint32_t* words, int, int i) {
+    write_header(array_at(index, top_k), tile.tokens * top_k, [&](int i) {
       const float value = values[choice(i, top_k)];
-      words[array_at(index, top_k) + i] = bit_cast<uint32_t>(value);
+      return bit_cast<uint32_t>(value);
     });
   }
   // Copies the header's array with that index from every rank into `all`, which is [R, T, K]. `own`
@@ -117,8 +113,7 @@ JAX_EP_DEVICE bool scatter_tiles(Channel& channel, const ChannelTokens& tokens, 
                                  Stage stage, Receive receive) {
   const Tiling tiling = tiling_in_force(channel, given);
   const auto step = [&](int n) {
-    return ScatterStep{
-        {channel, tokens, tiling.tile(tokens, n), n, n}, tiling.header, tiling.pushed_bytes};
+    return ScatterStep{{channel, tokens, tiling.tile(tokens, n), n, n}, tiling.header};
   };
   return run_scatter(
       channel, tiling.size(tokens), [&](int n) { stage(step(n)); },

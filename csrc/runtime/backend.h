@@ -68,6 +68,8 @@ void small_plan(const Comm& comm, const PlanCall& call, Stream stream);
 void large_plan(const Comm& comm, const PlanCall& call, Stream stream);
 // Unless `small.channels` is 0, the same launch also makes the small plan `small`.
 void dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small, Stream stream);
+void direct_dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small,
+                     Stream stream);
 void combine(const Comm& comm, const CombineCall& call, Stream stream);
 void direct_combine(const Comm& comm, const CombineCall& call, Stream stream);
 

@@ -25,10 +25,13 @@ inline void launch_plan(const Comm& comm, PlanCall call, backend::Stream stream)
 // Unless `small.channels` is 0, the same launch also makes the small plan `small`.
 inline void launch_dispatch(const Comm& comm, DispatchCall call, PlanCall small,
                             backend::Stream stream) {
-  set_tiling(comm.layout, call, small);
-  if (small.channels && call.tiling.slices > 1) {
-    small.channels = max(small.channels, call.routing.tokens * call.tiling.slices);
+  if (set_direct_tiling(comm.layout, call, small)) {
+    if (small.channels && call.tiling.slices > 1) {
+      small.channels = max(small.channels, call.routing.tokens * call.tiling.slices);
+    }
+    return backend::direct_dispatch(comm, call, small, stream);
   }
+  set_tiling(comm.layout, call, small);
   backend::dispatch(comm, call, small, stream);
 }
 

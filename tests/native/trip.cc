@@ -214,10 +214,14 @@ void Trip::combine(Element element, int width, int flags, int fp8_block) {
 }
 
 void Trip::note_paths(DispatchCall call, int flags) {
-  set_tiling(rank_.layout(), call, flags & kFused ? plan_ : PlanCall{});
+  const PlanCall small = flags & kFused ? plan_ : PlanCall{};
   const Tiling& tiling = call.tiling;
-  paths_ |= tiling.pushed_bytes ? kPushes : kPulls;
-  if (tiling.passes > 1) paths_ |= tiling.slices > 1 ? kSlices : kPasses;
+  if (set_direct_tiling(rank_.layout(), call, small)) {
+    paths_ |= tiling.slices > 1 ? kPushes | kSlices : kPushes;
+    return;
+  }
+  set_tiling(rank_.layout(), call, small);
+  paths_ |= tiling.passes > 1 ? kPulls | kPasses : kPulls;
   if (tiling.size({rank_.layout(), 0, shape_.tokens}) > kNodeSlots) paths_ |= kLapsTheRing;
 }
 

@@ -36,9 +36,9 @@ JAX_EP_DEVICE void copy_words(void* target, const Put& put, int thread, int thre
 template <class PutOf>
 JAX_EP_DEVICE void copy_to_mapped_peers(Control& control, int count, PutOf put_of) {
   const int warps = Block::size() / kWarp, teams = min(count, warps);
-  const auto [member, team] = divide(Block::thread() / kWarp, teams);
+  const auto [member, team] = divide_small(Block::thread() / kWarp, teams);
   const int thread = member * kWarp + Block::thread() % kWarp;
-  const int threads = divide(warps - team + teams - 1, teams).quotient * kWarp;
+  const int threads = divide_small(warps - team + teams - 1, teams).quotient * kWarp;
   JAX_EP_NO_UNROLL
   for (int i = team; i < count; i += teams) {
     const Put put = put_of(i);

@@ -1,0 +1,32 @@
+// The kernel for a dispatch of few tokens in one node. ops/direct_dispatch.h has its body.
+#include "csrc/cuda/dispatch_kernels.cuh"
+#include "csrc/ops/direct_dispatch.h"
+
+namespace jax_ep::gpu {
+namespace {
+
+template <class Stager, class RowMaker>
+__global__ void __launch_bounds__(kThreads, 1)
+    jax_ep_dispatch_direct(const __grid_constant__ Comm comm,
+                           const __grid_constant__ DispatchCall call,
+                           const __grid_constant__ PlanCall small) {
+  run_direct_dispatch<RowOps<Stager, RowMaker>>(comm, blockIdx.x, call, small);
+}
+
+DispatchKernel choose_kernel(Element element, Rows rows) {
+  return with_row_ops(element, rows, [](auto stager, auto row_maker) -> DispatchKernel {
+    return jax_ep_dispatch_direct<decltype(stager), decltype(row_maker)>;
+  });
+}
+
+}  // namespace
+
+void preload_direct_dispatch() { preload_all(choose_kernel); }
+
+}  // namespace jax_ep::gpu
+
+void jax_ep::backend::direct_dispatch(const Comm& comm, const DispatchCall& call,
+                                      const PlanCall& small, Stream stream) {
+  gpu::launch(gpu::choose_kernel(call.element, gpu::kind_of_rows(call)),
+              small.channels ? small.channels : comm.layout.channels, stream, comm, call, small);
+}

@@ -1,0 +1,75 @@
+// How the warps add up a list of sums. A warp takes one segment of one sum at a time.
+#pragma once
+
+#include "csrc/cuda/sum.cuh"
+#include "csrc/cuda/work_items.cuh"
+
+namespace jax_ep::gpu {
+
+// A term of a sum: one of the experts' rows, a sum that another rank has sent, or the addend.
+struct alignas(16) Summand {
+  const std::byte* row;
+  float weight;
+  bool was_sent;
+};
+
+using SumList = WorkList<Summand>;
+static_assert(SumList::kEntries >= kMaxTopK + kMaxRanks + 1);
+
+// Adds `count` terms, which is from 1 to kMost, in their order. It loads them all before it adds
+// any, and so waits for the memory's latency only once.
+template <int kMost, class Format, class Segment>
+__device__ __forceinline__ void add_terms(Sum<Segment>& sum, const Segment& segment, Format format,
+                                          const Summand* terms, int count) {
+  const Summand last = terms[count - 1];
+  Fragment<Format, Segment> loaded;
+  loaded.load(format, segment, last.row);
+  if constexpr (kMost > 1) {
+    if (count > 1) add_terms<kMost - 1>(sum, segment, format, terms, count - 1);
+  }
+  sum.add(loaded, last.weight);
+}
+
+#ifndef JAX_EP_TERMS
+#define JAX_EP_TERMS 3
+#endif
+
+// Adds the terms from `first` up to `end`, which all have one format.
+template <class Format, class Segment>
+__device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segment, Format format,
+                                        int first, int end) {
+  constexpr int kMost = Segment::kRagged || Segment::N == 1 ? 1 : Format::kIsFp8 ? 2 : JAX_EP_TERMS;
+  JAX_EP_NO_UNROLL
+  for (; first < end; first += kMost) {
+    add_terms<kMost>(sum, segment, format, SumList::get().entries + first, min(end - first, kMost));
+  }
+}
+
+// Writes the sum of each item's terms, of `width` columns, to its `peer` in the format `out`. The
+// terms that were sent have the format `sent`, and the others Row. The whole block calls it.
+template <class Segment, class Row, class Sent, class Out>
+__device__ __forceinline__ void add_up_items(SumList& list, int width, Sent sent, Out out) {
+  for_each_task(list.size, Segment::count(width), list.tasks_taken, [&](int index, int part) {
+    const WorkItem& item = list.items[index];
+    const Segment segment(part, width);
+    const int end = item.first + item.size;
+    Sum<Segment> sum;
+    if constexpr (std::is_same_v<Row, Sent>) {
+      add_run(sum, segment, Row(), item.first, end);
+    } else {
+      JAX_EP_NO_UNROLL
+      for (int first = item.first, next = first; first < end; first = next) {
+        const bool was_sent = list.entries[first].was_sent;
+        while (next < end && list.entries[next].was_sent == was_sent) ++next;
+        if (was_sent) {
+          add_run(sum, segment, sent, first, next);
+        } else {
+          add_run(sum, segment, Row(), first, next);
+        }
+      }
+    }
+    sum.store(out, segment, item.peer);
+  });
+}
+
+}  // namespace jax_ep::gpu

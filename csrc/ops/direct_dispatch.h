@@ -1,0 +1,144 @@
+// A dispatch of few tokens in one node. Read it from `run_direct_dispatch`, at the end.
+//
+// The call is one step. Each rank pushes its tokens to the ranks that want them, and signals. It
+// then waits, and reads only its own memory. Such a call spends its time on its longest chain of
+// instructions, so each phase gives its tasks to different warps.
+//
+// The backend's RowOps is as for ops/dispatch.h, but gets a DirectStep. Channels that have slices
+// of the same token write the same values to the same places of a plan.
+#pragma once
+
+#include "csrc/ops/direct_plan.h"
+
+namespace jax_ep {
+
+// Unless `small.channels` is 0, the call also makes that small plan.
+class DirectDispatch {
+ public:
+  JAX_EP_DEVICE DirectDispatch(Channel& channel, const ChannelTokens& tokens,
+                               const DispatchCall& call, const PlanCall& small)
+      : plan(channel, tokens, small),
+        channel_(channel),
+        tokens_(tokens),
+        call_(call),
+        small_(small) {}
+
+  DirectPlan plan;
+
+  // Finds the rank of each of the channel's choices. It uses neither the channel's state nor a
+  // buffer, so it can run while the channel is being claimed. A barrier must follow.
+  JAX_EP_DEVICE void prepare() {
+    DirectMemory& memory = DirectMemory::get();
+    const int ranks = channel_.layout().ranks;
+    if (plans()) plan.load_position();
+    for_each_choice(tokens_, call_.routing.top_k, [&](int j, int choice) {
+      const int rank = plans() ? plan.route(j, choice) : call_.routing.rank_of[choice];
+      memory.ranks[j] = rank >= 0 && rank < ranks ? rank : -1;
+    });
+    if (plans()) plan.clear_counts();
+    block_for_from_middle(ranks * tokens_.size, [&](int token) { memory.sizes[token] = 0; });
+    if (Block::thread() == Block::size() / 2) memory.arrived = memory.tasks_taken = 0;
+  }
+
+  // Returns false on a fault.
+  template <class RowOps>
+  JAX_EP_DEVICE bool run() {
+    if (plans() && !plan.check_mesh()) return false;
+    const DirectStep step{{channel_, tokens_, call_.tiling.direct_tile(tokens_), 0, 0}, call_};
+    if (channel_.layout().ranks > 1 || call_.fp8.block) RowOps::stage(call_, step);
+    push_headers(step);
+    signal_node(channel_, 0);
+    if (!wait_for_node(channel_, 0)) return false;
+    list_rows(step);
+    RowOps::make_rows(call_, step);
+    channel_.advance(1, 0);
+    return true;
+  }
+
+  JAX_EP_DEVICE bool plans() const { return small_.channels > 0; }
+
+ private:
+  // One choice of any rank. `word` is its key if the call plans, and otherwise its row.
+  struct Choice {
+    int source, i;
+    int64_t at;  // Its index in an [R, T, K] array.
+    uint32_t word;
+    float plan_weight, weight;
+  };
+
+  // The header has the keys, then the plan's weights, and last the dispatch's own.
+  JAX_EP_DEVICE bool plan_has_weights() const { return plans() && small_.routing.weight_of; }
+  JAX_EP_DEVICE int last_array() const { return call_.tiling.header.arrays - 1; }
+
+  JAX_EP_DEVICE void push_headers(const DirectStep& step) const {
+    if (plan_has_weights() || call_.weighted) {
+      step.for_each_rank_and_choice([&](int rank, int j) {
+        const int choice = tokens_.choice(j, call_.routing.top_k);
+        const Section section = step.to(rank);
+        if (plan_has_weights()) step.array<float>(section, 1)[j] = small_.weights[choice];
+        if (call_.weighted) step.array<float>(section, last_array())[j] = call_.weights[choice];
+      });
+    }
+    if (!plans()) return;
+    plan.count(step);
+    Block::sync();
+    plan.push(step);
+  }
+
+  // Loads the channel's choice `n`, counted over all ranks.
+  JAX_EP_DEVICE Choice load_choice(const DirectStep& step, int n) const {
+    const Routing& routing = call_.routing;
+    const auto [source, j] = divide_small(n, step.choices);
+    const auto [i, k] = divide_small(j, routing.top_k);
+    // kNoKey is also -1, which stands for no row.
+    Choice choice{source, i, routing.choice(source, tokens_.token(i)) + k, kNoKey, 0, 1};
+    if (channel_.route(source).is_excluded()) return choice;
+    const Section section = step.from(source);
+    choice.word = plans() ? step.array<uint32_t>(section, 0)[j] : routing.row_of[choice.at];
+    if (plan_has_weights()) choice.plan_weight = step.array<float>(section, 1)[j];
+    if (call_.weighted) choice.weight = step.array<float>(section, last_array())[j];
+    return choice;
+  }
+
+  // Lists the rows of the tokens that have arrived, and assigns them first if the call plans.
+  JAX_EP_DEVICE void list_rows(const DirectStep& step) const {
+    const int choices = channel_.layout().ranks * step.choices;
+    // The last threads load the first keys while the first threads load the counts.
+    int n = Block::size() - 1 - Block::thread();
+    Choice next = n < choices ? load_choice(step, n) : Choice{};
+    if (plans()) plan.size_groups(step);
+    JAX_EP_NO_UNROLL
+    while (n < choices) {
+      const int32_t row = plans() ? plan.row_of(next.source, next.word) : next.word;
+      if (call_.routing.is_row(row)) step.add_row(next.source, next.i, {row, next.weight});
+      if (plans()) small_.routing.row_of[next.at] = row;
+      if (plan_has_weights()) small_.routing.weight_of[next.at] = next.plan_weight;
+      if ((n += Block::size()) < choices) next = load_choice(step, n);
+    }
+    Block::sync();
+  }
+
+  Channel& channel_;
+  const ChannelTokens& tokens_;
+  const DispatchCall& call_;
+  const PlanCall& small_;
+};
+
+template <class RowOps>
+JAX_EP_DEVICE void run_direct_dispatch(const Comm& comm, int index, const DispatchCall& call,
+                                       const PlanCall& small) {
+  Channel channel(comm, index, call.fingerprint);
+  bool ok = claim_channel(channel, false, small.channels ? nullptr : &call.routing);
+  const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
+  DirectDispatch direct(channel, tokens, call, small);
+  direct.prepare();
+  ok = Block::all(ok);
+  if (ok && !direct.plans() && tokens.size == 0) {
+    end_launch(channel);  // This block only helps to zero the gaps.
+  } else if (ok) {
+    ok = end_call(channel, direct.run<RowOps>());
+  }
+  close_dispatch(channel, tokens, call, small, direct.plan, direct.plans(), ok);
+}
+
+}  // namespace jax_ep

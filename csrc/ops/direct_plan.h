@@ -1,0 +1,95 @@
+// The small plan of a direct dispatch. It is the same plan as that of small_plan.h, but with so few
+// tokens on a channel, the choices can be counted in any order.
+//
+// The channel's own tokens cut the rank's choices into runs, and each run has its own counts. The
+// choices that come before the channel's token `i` are those of the runs up to `i`.
+#pragma once
+
+#include "csrc/ops/direct_step.h"
+
+namespace jax_ep {
+
+class DirectPlan : public SmallPlanGroups {
+ public:
+  JAX_EP_DEVICE DirectPlan(const Channel& channel, const ChannelTokens& tokens,
+                           const PlanCall& call)
+      : SmallPlanGroups(channel, tokens, call, DirectMemory::get().plan),
+        tokens_(tokens),
+        call_(call) {}
+
+  // Returns the rank of the channel's choice `j`, which has the index `choice` in a [T, K] array.
+  JAX_EP_DEVICE int route(int j, int choice) const {
+    const int bin = DirectMemory::get().bins[j] = bin_of(call_.ids[choice], call_.experts);
+    return call_.routing.rank_of[choice] = rank_of_bin(call_, bin);
+  }
+
+  // A barrier must follow each of these three, which run in this order.
+  JAX_EP_DEVICE void clear_counts() const {
+    block_for((tokens_.size + 1) * bins(), [](int i) { counts()[i] = 0; });
+  }
+
+  JAX_EP_DEVICE void count(const DirectStep& step) const {
+    const int top_k = call_.routing.top_k, run = tokens_.channels * top_k;
+    block_for_reversed(call_.routing.tokens * top_k, [&](int choice) {
+      const int bin = bin_of(call_.ids[choice], call_.experts);
+      const int index = divide_small(choice + run - tokens_.channel * top_k, run).quotient;
+      if (bin >= 0) Atomics::increment(counts() + index * bins() + bin);
+    });
+    DirectMemory& memory = DirectMemory::get();
+    block_for_from_middle(step.choices, [&](int j) {
+      int repeats = 0;
+      JAX_EP_NO_UNROLL
+      for (int other = j - divide_small(j, top_k).remainder; other < j; ++other) {
+        repeats += memory.bins[other] == memory.bins[j];
+      }
+      memory.repeats[j] = repeats;
+    });
+  }
+
+  // Pushes to each rank the counts for its experts, and the keys of the choices for them.
+  JAX_EP_DEVICE void push(const DirectStep& step) const {
+    DirectMemory& memory = DirectMemory::get();
+    block_for(bins(), [&](int bin) {
+      const int count = memory.plan.own_counts[bin] = count_up_to(tokens_.size, bin);
+      const auto [rank, l] = divide_small(bin, call_.routing.local_experts);
+      if (bin == call_.experts || step.channel.route(rank).is_excluded()) return;
+      reinterpret_cast<uint16_t*>(step.to(rank).base)[l] = count;
+    });
+    step.for_each_rank_and_choice([&](int rank, int j) {
+      uint32_t key = kNoKey;
+      if (memory.ranks[j] == rank) {
+        const int i = divide_small(j, call_.routing.top_k).quotient, bin = memory.bins[j];
+        key = key_of(bin, count_up_to(i, bin) + memory.repeats[j]);
+      }
+      step.array<uint32_t>(step.to(rank), 0)[j] = key;
+    });
+  }
+
+  // Sizes the groups, once the step has arrived.
+  JAX_EP_DEVICE void size_groups(const DirectStep& step) const {
+    const int first = step.channel.rank() * call_.routing.local_experts;
+    size([&](int source, int expert) {
+      return reinterpret_cast<const uint16_t*>(step.from(source).base)[expert - first];
+    });
+  }
+
+ private:
+  struct Counts {
+    int values[(kDirectShare + 1) * (kSmallExperts + 1)];
+  };
+
+  JAX_EP_DEVICE static int* counts() { return Block::template workspace<Counts>().values; }
+  JAX_EP_DEVICE int bins() const { return call_.experts + 1; }
+
+  JAX_EP_DEVICE int count_up_to(int last_run, int bin) const {
+    int count = 0;
+    JAX_EP_NO_UNROLL
+    for (int run = 0; run <= last_run; ++run) count += counts()[run * bins() + bin];
+    return count;
+  }
+
+  const ChannelTokens& tokens_;
+  const PlanCall& call_;
+};
+
+}  // namespace jax_ep

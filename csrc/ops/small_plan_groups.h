@@ -1,0 +1,100 @@
+// What the two kinds of small plan share: the groups of rows, which every channel works out for
+// itself in shared memory, and the plan's arrays, which they write together.
+#pragma once
+
+#include "csrc/ops/expert_offsets.h"
+
+namespace jax_ep {
+
+class SmallPlanGroups {
+ public:
+  struct Memory {
+    int32_t needed;
+    int32_t totals[kSmallExperts + kMaxRanks], counts[kSmallExperts];
+    Gap gaps[kSmallExperts];
+    uint16_t own_counts[kSmallExperts + 2];  // This rank's choices in each bin of `bin_of`.
+  };
+
+  JAX_EP_DEVICE SmallPlanGroups(const Channel& channel, const ChannelTokens& tokens,
+                                const PlanCall& call, Memory& memory)
+      : channel_(channel), tokens_(tokens), call_(call), memory_(memory) {}
+
+  // Starts to load what `check_mesh` compares.
+  JAX_EP_DEVICE void load_position() {
+    position_ = *call_.position;
+    expected_position_ = channel_.control().position;
+  }
+
+  // Comes before the call's first signal. Returns false on a fault.
+  JAX_EP_DEVICE bool check_mesh() const {
+    if (__builtin_expect(position_ == expected_position_, true)) return true;
+    refuse_mesh(channel_, call_);
+    return false;
+  }
+
+  // Sizes the groups from `count(source, expert)`, which is not called for an excluded rank.
+  template <class Count>
+  JAX_EP_DEVICE void size(Count count) const {
+    const int needed = offsets().size<1>(channel_.rank(), [&](int source, int expert, int) -> int {
+      return channel_.route(source).is_excluded() ? 0 : count(source, expert);
+    });
+    if (Block::thread() == 0) memory_.needed = needed;
+  }
+
+  // Returns the row for a key of the rank `source`, or -1 if it has none here.
+  JAX_EP_DEVICE int row_of(int source, uint32_t key) const {
+    return offsets().row_of(channel_.rank(), source, 0, key);
+  }
+
+  // Writes the plan's other arrays. The dispatch does not need them, so this runs after it.
+  JAX_EP_DEVICE void close(bool ok) const {
+    if (__builtin_expect(!ok, false)) clear();
+    // Channel 0 has the most to do here, so it is the last to get rows to label.
+    offsets().label_rows((call_.channels - 1 - channel_.index()) * Block::size() + Block::thread(),
+                         call_.channels * Block::size());
+    const bool publishes = channel_.index() == 0;
+    if (publishes) {
+      const auto own = [&](int bin, int) { return memory_.own_counts[bin]; };
+      offsets().publish(channel_.control().stats, memory_.needed, own(call_.experts, 0),
+                        count_excluded(channel_, call_, 1, own));
+    }
+    if (Block::thread() != 0 || (ok && !publishes)) return;
+    // A fault on any channel fails the plan, and channel 0 must not overwrite that mark unnoticed.
+    // This fence pairs with the same fence in a channel that has failed: either channel 0 sees that
+    // fault, or that channel's mark comes after channel 0's totals.
+    Atomics::fence_device();
+    if (!ok || has_fault(channel_.control())) mark_failed(call_);
+  }
+
+  // Returns this block's own copy of the gaps, because channel 0 may still be writing the plan's.
+  JAX_EP_DEVICE const Gap* gaps() const { return memory_.gaps; }
+
+ private:
+  JAX_EP_DEVICE ExpertOffsets offsets() const {
+    return {call_, channel_.layout().ranks, 1, memory_.totals, memory_.counts, memory_.gaps};
+  }
+
+  // Empties this channel's part of the plan, after a fault.
+  JAX_EP_DEVICE void clear() const {
+    const Routing& routing = call_.routing;
+    for_each_choice(tokens_, routing.top_k, [&](int, int choice) {
+      routing.rank_of[choice] = -1;
+      JAX_EP_NO_UNROLL
+      for (int source = 0; source < channel_.layout().ranks; ++source) {
+        routing.row_of[routing.choice(source, 0) + choice] = -1;
+      }
+    });
+    block_for(sizeof(Memory) / sizeof(int32_t),
+              [&](int i) { reinterpret_cast<int32_t*>(&memory_)[i] = 0; });
+    Block::sync();
+    offsets().pad_evenly();
+  }
+
+  const Channel& channel_;
+  const ChannelTokens& tokens_;
+  const PlanCall& call_;
+  Memory& memory_;
+  int32_t position_ = 0, expected_position_ = 0;  // In the mesh.
+};
+
+}  // namespace jax_ep
