@@ -77,8 +77,10 @@ def test_all_but_the_first_and_the_last_exchange_run_beside_experts(monkeypatch,
     start_combine = numbered("combine", api.combine_as_planned_start)
     monkeypatch.setattr(api, "combine_as_planned_start", start_combine)
     lowered = lowered_for_gpus(numbered("experts", matmul), chunks=3, capacity_factor=factor)
-    forward = [[], *([f"experts{i}"] for i in (0, 1, 1, 2))]
-    backward = [2 * names for names in reversed(forward)]  # For the rows and for the weights.
+    # These are the regions of the three dispatches, and of the first two combines.
+    forward = [[f"experts{i}" for i in some] for some in ([], [0], [0, 1], [1, 2], [2])]
+    # The backward pass has a matmul for the rows, and one for the weights.
+    backward = [sorted(2 * names, reverse=True) for names in reversed(forward)]
     found = Program(lowered).each_region
     if factor == 4:
         assert found == forward + backward

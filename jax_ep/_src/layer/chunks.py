@@ -53,9 +53,10 @@ def pipeline(
     params: Tree,
     group: Group,
 ) -> list[Array]:
-    """Each chunk's result. While one's experts run, the next arrives and the previous leaves.
+    """Each chunk's result. While one's experts run, later ones arrive and earlier ones leave.
 
-    Only the first dispatch and the last combine have no experts to run beside.
+    The experts wait only for their own chunk's rows, so a slow exchange in one step can catch up in
+    the next. Only the first dispatch and the last combine have no experts to run beside.
     """
     first, last, count = chunks[0], chunks[-1], len(chunks)
     if count == 1:
@@ -63,31 +64,21 @@ def pipeline(
         output = experts(params, rows, first.plan)
         return [api.combine_as_planned(output, first.plan, **first.combine_options)]
 
-    arriving = api.dispatch_start(first.x, first.plan, **first.dispatch_options)
+    arriving = [api.dispatch_start(c.x, c.plan, **c.dispatch_options) for c in chunks]
     # Sharing costs nothing here. In the backward pass it is a sum, which runs beside the exchange.
     leaves, structure = jax.tree.flatten(params)
     shared = [_share(x, count) if x.dtype in checks.FLOATS else [x] * count for x in leaves]
-    rows = api.dispatch_finish(arriving)
 
-    outputs: list[Array] = []
-    results = []
+    leaving = []
     for i, chunk in enumerate(chunks):
-        if i + 1 < count:
-            after = chunks[i + 1]
-            arriving = api.dispatch_start(after.x, after.plan, **after.dispatch_options)
-        if i > 0:
-            before = chunks[i - 1]
-            leaving = api.combine_as_planned_start(
-                outputs[-1], before.plan, **before.combine_options
-            )
+        rows = api.dispatch_finish(arriving[i])
         with card.beside_exchange(group):
             own = jax.tree.unflatten(structure, [each[i] for each in shared])
-            outputs.append(experts(own, rows, chunk.plan))
-        if i + 1 < count:
-            rows = api.dispatch_finish(arriving)
-        if i > 0:
-            results.append(api.combine_finish(leaving))
-    return [*results, api.combine_as_planned(outputs[-1], last.plan, **last.combine_options)]
+            output = experts(own, rows, chunk.plan)
+        if chunk is not last:
+            leaving.append(api.combine_as_planned_start(output, chunk.plan, **chunk.combine_options))
+    results = [api.combine_finish(pending) for pending in leaving]
+    return [*results, api.combine_as_planned(output, last.plan, **last.combine_options)]
 
 
 # Under `jit` the rule is the same object in each layer, so equal layers are still seen as equal.
