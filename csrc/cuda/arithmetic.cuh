@@ -90,16 +90,26 @@ struct WeightGradRows {
   static constexpr int kParts = 4;
   using Row = Floats<T>;
 
+  // Returns the dot product of `x` and `output`. Unless `row` is null, it also writes `x` there,
+  // times `weight`. Doing both together widens `x` only once.
   template <class Segment>
-  __device__ __forceinline__ static float dot(const Segment& segment,
-                                              const Fragment<Row, Segment>& x,
-                                              const Fragment<Row, Segment>& output) {
+  __device__ __forceinline__ static float dot_and_store(const Segment& segment,
+                                                        const Fragment<Row, Segment>& x,
+                                                        const Fragment<Row, Segment>& output,
+                                                        std::byte* row, float weight) {
+    Segment written = segment;
+    if (!row) written.width = 0;
     float sum = 0;
-    segment.for_each([&](int d, int) {
-      float a[Segment::N], b[Segment::N];
+    segment.for_each([&](int d, Column column) {
+      float a[Segment::N], b[Segment::N], of_vector = 0;
       x.bits[d].widen(a);
       output.bits[d].widen(b);
-      for (int n = 0; n < Segment::N; ++n) sum += a[n] * b[n];
+      for (int n = 0; n < Segment::N; ++n) {
+        of_vector += a[n] * b[n];
+        a[n] *= weight;
+      }
+      sum += of_vector;
+      Row().store(written, row, column, a);
     });
     for (int span = kWarp / 2; span > 0; span /= 2) sum += __shfl_xor_sync(kAllLanes, sum, span);
     return sum;
@@ -129,11 +139,8 @@ struct WeightGradRows {
         Fragment<Row, Segment> output;
         output.load({}, segment, call.expert_output + at);
         x.keep_narrow();
-        if (call.weighted) {
-          x.store(Row(), segment, call.leaf[0].rows + at, token.rows[j].weight);
-          x.keep_narrow();
-        }
-        const float sum = dot(segment, x, output);
+        std::byte* row = call.weighted ? call.leaf[0].rows + at : nullptr;
+        const float sum = dot_and_store(segment, x, output, row, token.rows[j].weight);
         if (lane() == j % kWarp) sums[j] += sum;
       }
     }

@@ -30,15 +30,25 @@ __device__ __forceinline__ void add_terms(Sum<Segment>& sum, const Segment& segm
   sum.add(loaded, last.weight);
 }
 
-#ifndef JAX_EP_TERMS
-#define JAX_EP_TERMS 3
-#endif
+// The registers have room for the segments of so many terms beside their sum.
+constexpr int kTermsAtOnce = 3;
 
 // Adds the terms from `first` up to `end`, which all have one format.
 template <class Format, class Segment>
 __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segment, Format format,
                                         int first, int end) {
-  constexpr int kMost = Segment::kRagged || Segment::N == 1 ? 1 : Format::kIsFp8 ? 2 : JAX_EP_TERMS;
+  constexpr int kMost = Segment::kRagged || Segment::N == 1 ? 1 : Format::kIsFp8 ? 2 : kTermsAtOnce;
+  if constexpr (kMost == kTermsAtOnce) {
+    // The later terms start on their way to the L2 cache now. A lane takes a line of one of them.
+    constexpr int kLine = 128, kBytes = sizeof(Fragment<Format, Segment>) * kWarp;
+    constexpr int kLines = kBytes / kLine, kElementBytes = kBytes / Segment::kWidth;
+    const int column = segment.first + lane() % kLines * (kLine / kElementBytes);
+    JAX_EP_NO_UNROLL
+    for (int i = first + kMost + lane() / kLines; i < end; i += kWarp / kLines) {
+      const std::byte* row = SumList::get().entries[i].row;
+      if (column < segment.width) Block::prefetch(row + column * kElementBytes);
+    }
+  }
   JAX_EP_NO_UNROLL
   for (; first < end; first += kMost) {
     add_terms<kMost>(sum, segment, format, SumList::get().entries + first, min(end - first, kMost));

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "csrc/ops/direct_plan.h"
+#include "csrc/ops/dispatch_ends.h"
 
 namespace jax_ep {
 
@@ -30,6 +31,7 @@ class DirectDispatch {
   JAX_EP_DEVICE void prepare() {
     DirectMemory& memory = DirectMemory::get();
     const int ranks = channel_.layout().ranks;
+    if (call_.tiling.slices == 1) prefetch_tokens(call_, tokens_);
     if (plans()) plan.load_position();
     for_each_choice(tokens_, call_.routing.top_k, [&](int j, int choice) {
       const int rank = plans() ? plan.route(j, choice) : call_.routing.rank_of[choice];
@@ -101,7 +103,7 @@ class DirectDispatch {
   }
 
   // Lists the rows of the tokens that have arrived, and assigns them first if the call plans.
-  JAX_EP_DEVICE void list_rows(const DirectStep& step) const {
+  JAX_EP_DEVICE void list_rows(const DirectStep& step) {
     const int choices = channel_.layout().ranks * step.choices;
     // The last threads load the first keys while the first threads load the counts.
     int n = Block::size() - 1 - Block::thread();
@@ -115,6 +117,7 @@ class DirectDispatch {
       if (plan_has_weights()) small_.routing.weight_of[next.at] = next.plan_weight;
       if ((n += Block::size()) < choices) next = load_choice(step, n);
     }
+    if (plans()) plan.publish();  // The first warps do this while the last ones list.
     Block::sync();
   }
 
@@ -128,17 +131,12 @@ template <class RowOps>
 JAX_EP_DEVICE void run_direct_dispatch(const Comm& comm, int index, const DispatchCall& call,
                                        const PlanCall& small) {
   Channel channel(comm, index, call.fingerprint);
-  bool ok = claim_channel(channel, false, small.channels ? nullptr : &call.routing);
+  const bool is_claimed = claim_channel(channel, false, small.channels ? nullptr : &call.routing);
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
   DirectDispatch direct(channel, tokens, call, small);
   direct.prepare();
-  ok = Block::all(ok);
-  if (ok && !direct.plans() && tokens.size == 0) {
-    end_launch(channel);  // This block only helps to zero the gaps.
-  } else if (ok) {
-    ok = end_call(channel, direct.run<RowOps>());
-  }
-  close_dispatch(channel, tokens, call, small, direct.plan, direct.plans(), ok);
+  run_claimed_dispatch(channel, tokens, call, small, direct.plan, direct.plans(), is_claimed,
+                       [&] { return direct.run<RowOps>(); });
 }
 
 }  // namespace jax_ep

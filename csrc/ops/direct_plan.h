@@ -66,7 +66,7 @@ class DirectPlan : public SmallPlanGroups {
   }
 
   // Sizes the groups, once the step has arrived.
-  JAX_EP_DEVICE void size_groups(const DirectStep& step) const {
+  JAX_EP_DEVICE void size_groups(const DirectStep& step) {
     const int first = step.channel.rank() * call_.routing.local_experts;
     size([&](int source, int expert) {
       return reinterpret_cast<const uint16_t*>(step.from(source).base)[expert - first];

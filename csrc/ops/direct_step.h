@@ -6,6 +6,7 @@
 #pragma once
 
 #include "csrc/ops/leaves.h"
+#include "csrc/ops/small_plan_groups.h"
 
 namespace jax_ep {
 

@@ -6,7 +6,7 @@
 // `kMayPlan` and `kHasWeightGrads` let the compiler drop the phases that a kernel will never run.
 #pragma once
 
-#include "csrc/ops/leaves.h"
+#include "csrc/ops/dispatch_ends.h"
 #include "csrc/ops/small_plan.h"
 #include "csrc/ops/weight_grads.h"
 
@@ -69,20 +69,6 @@ JAX_EP_DEVICE std::byte* staged_token(const ScatterStep& step, int source, int i
   return is_message ? section.find(i, step.tile) : section.row(i + 1, step.tile);
 }
 
-// Prefetches the channel's first tokens, so that they load while the block counts a small plan.
-JAX_EP_DEVICE void prefetch_tokens(const DispatchCall& call, const ChannelTokens& tokens) {
-  constexpr int kTokens = 8, kBytes = 32 << 10, kLine = 128;
-  const int64_t bytes = call.quantize ? call.width * size_of(call.element) : call.leaf[0].row_bytes;
-  // A warp takes each token, and the first warps stay free to load the ids.
-  block_for_reversed(min(tokens.size, kTokens) * kWarp, [&](int n) {
-    const std::byte* token = call.leaf[0].x + tokens.token(n / kWarp) * bytes;
-    JAX_EP_NO_UNROLL
-    for (int at = n % kWarp * kLine; at < min<int64_t>(bytes, kBytes); at += kWarp * kLine) {
-      Block::prefetch(token + at);
-    }
-  });
-}
-
 // Returns false on a fault. If the call `plans`, that small plan travels with the tokens.
 template <class RowOps>
 JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens,
@@ -103,6 +89,7 @@ JAX_EP_DEVICE bool dispatch_tokens(Channel& channel, const ChannelTokens& tokens
     RowOps::make_rows(call, step);
   };
   if (!scatter_tiles(channel, tokens, call.tiling, stage, receive)) return false;
+  if (plans) plan.publish();
   return !has_weight_grads || collect_weight_grads(channel, tokens, call);
 }
 
@@ -114,18 +101,13 @@ JAX_EP_DEVICE void run_dispatch(const Comm& comm, int index, const DispatchCall&
   const bool plans = RowOps::kMayPlan && small.channels > 0;
   Channel channel(comm, index, call.fingerprint);
   SmallPlan plan(channel, tokens, small);
-  bool ok = claim_channel(channel, false, plans ? nullptr : &call.routing);
+  const bool is_claimed = claim_channel(channel, false, plans ? nullptr : &call.routing);
   if (plans) {
     prefetch_tokens(call, tokens);
     plan.count();
   }
-  ok = Block::all(ok);
-  if (ok && !plans && tokens.size == 0) {
-    end_launch(channel);  // This block only helps to zero the gaps.
-  } else if (ok) {
-    ok = end_call(channel, dispatch_tokens<RowOps>(channel, tokens, call, plan, plans));
-  }
-  close_dispatch(channel, tokens, call, small, plan, plans, ok);
+  run_claimed_dispatch(channel, tokens, call, small, plan, plans, is_claimed,
+                       [&] { return dispatch_tokens<RowOps>(channel, tokens, call, plan, plans); });
 }
 
 }  // namespace jax_ep

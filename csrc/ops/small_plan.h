@@ -45,7 +45,7 @@ class SmallPlan : public SmallPlanGroups {
   }
 
   // Makes the tile's part of `row_of`, once the step has arrived.
-  JAX_EP_DEVICE void assign(const ScatterStep& step) const {
+  JAX_EP_DEVICE void assign(const ScatterStep& step) {
     const Routing& routing = call_.routing;
     const int choices = channel_.layout().ranks * step.tile.tokens * routing.top_k;
     // The last threads load the first keys while the first threads load the counts.
@@ -110,7 +110,9 @@ JAX_EP_DEVICE void run_small_plan(const Comm& comm, int index, const PlanCall& c
         channel, tokens, call.tiling, [&](const ScatterStep& step) { plan.stage(step); },
         [&](const ScatterStep& step) { plan.assign(step); });
   };
-  plan.close(Block::all(is_claimed) && end_call(channel, plan.check_mesh() && scatter()));
+  const bool ok = Block::all(is_claimed) && end_call(channel, plan.check_mesh() && scatter());
+  if (ok) plan.publish();
+  plan.close(ok);
 }
 
 }  // namespace jax_ep

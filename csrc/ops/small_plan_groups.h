@@ -9,7 +9,6 @@ namespace jax_ep {
 class SmallPlanGroups {
  public:
   struct Memory {
-    int32_t needed;
     int32_t totals[kSmallExperts + kMaxRanks], counts[kSmallExperts];
     Gap gaps[kSmallExperts];
     uint16_t own_counts[kSmallExperts + 2];  // This rank's choices in each bin of `bin_of`.
@@ -34,11 +33,10 @@ class SmallPlanGroups {
 
   // Sizes the groups from `count(source, expert)`, which is not called for an excluded rank.
   template <class Count>
-  JAX_EP_DEVICE void size(Count count) const {
-    const int needed = offsets().size<1>(channel_.rank(), [&](int source, int expert, int) -> int {
+  JAX_EP_DEVICE void size(Count count) {
+    needed_ = offsets().size<1>(channel_.rank(), [&](int source, int expert, int) -> int {
       return channel_.route(source).is_excluded() ? 0 : count(source, expert);
     });
-    if (Block::thread() == 0) memory_.needed = needed;
   }
 
   // Returns the row for a key of the rank `source`, or -1 if it has none here.
@@ -46,19 +44,26 @@ class SmallPlanGroups {
     return offsets().row_of(channel_.rank(), source, 0, key);
   }
 
-  // Writes the plan's other arrays. The dispatch does not need them, so this runs after it.
-  JAX_EP_DEVICE void close(bool ok) const {
-    if (__builtin_expect(!ok, false)) clear();
-    // Channel 0 has the most to do here, so it is the last to get rows to label.
+  // Channel 0 writes the plan's totals, and its arrays that have an entry for each group. It must
+  // come after `size`, and before `close`, once no wait is left that could fail.
+  JAX_EP_DEVICE void publish() const {
+    if (channel_.index() != 0) return;
+    const auto own = [&](int bin, int) { return memory_.own_counts[bin]; };
+    offsets().publish(channel_.control().stats, needed_, own(call_.experts, 0),
+                      count_excluded(channel_, call_, 1, own));
+  }
+
+  // Writes the rest of the plan, or an empty one unless the call is `ok`. The dispatch needs none
+  // of that, so this runs after it.
+  JAX_EP_DEVICE void close(bool ok) {
+    if (__builtin_expect(!ok, false)) {
+      clear();
+      publish();
+    }
+    // Channel 0 has the most to do, so it is the last to get rows to label.
     offsets().label_rows((call_.channels - 1 - channel_.index()) * Block::size() + Block::thread(),
                          call_.channels * Block::size());
-    const bool publishes = channel_.index() == 0;
-    if (publishes) {
-      const auto own = [&](int bin, int) { return memory_.own_counts[bin]; };
-      offsets().publish(channel_.control().stats, memory_.needed, own(call_.experts, 0),
-                        count_excluded(channel_, call_, 1, own));
-    }
-    if (Block::thread() != 0 || (ok && !publishes)) return;
+    if (Block::thread() != 0 || (ok && channel_.index() != 0)) return;
     // A fault on any channel fails the plan, and channel 0 must not overwrite that mark unnoticed.
     // This fence pairs with the same fence in a channel that has failed: either channel 0 sees that
     // fault, or that channel's mark comes after channel 0's totals.
@@ -75,7 +80,7 @@ class SmallPlanGroups {
   }
 
   // Empties this channel's part of the plan, after a fault.
-  JAX_EP_DEVICE void clear() const {
+  JAX_EP_DEVICE void clear() {
     const Routing& routing = call_.routing;
     for_each_choice(tokens_, routing.top_k, [&](int, int choice) {
       routing.rank_of[choice] = -1;
@@ -84,8 +89,8 @@ class SmallPlanGroups {
         routing.row_of[routing.choice(source, 0) + choice] = -1;
       }
     });
-    block_for(sizeof(Memory) / sizeof(int32_t),
-              [&](int i) { reinterpret_cast<int32_t*>(&memory_)[i] = 0; });
+    block_for(sizeof(Memory), [&](int i) { reinterpret_cast<std::byte*>(&memory_)[i] = {}; });
+    needed_ = 0;
     Block::sync();
     offsets().pad_evenly();
   }
@@ -94,6 +99,7 @@ class SmallPlanGroups {
   const ChannelTokens& tokens_;
   const PlanCall& call_;
   Memory& memory_;
+  int needed_ = 0;  // The capacity that the grouped layout would need.
   int32_t position_ = 0, expected_position_ = 0;  // In the mesh.
 };
 

@@ -45,6 +45,7 @@ JAX_EP_DEVICE void end_launch(const Channel& channel) {
 
 // Adds the call to the channel's counters, and frees the channel.
 JAX_EP_DEVICE void count_call(const Channel& channel) {
+  Block::sync();  // Other warps may still be reading the call's last slot.
   if (Block::thread() != 0) return;
   ChannelCounters& counters = channel.counters();
   counters.steps = channel.steps_before(0);

@@ -94,7 +94,8 @@ JAX_EP_DEVICE bool wait_for_node(const Channel& channel, int step) {
   if (channel.layout().ranks == 1) return true;
   const Topology& topology = channel.topology();
   bool ok = true;
-  block_for(topology.node_size - 1, [&](int i) {
+  // The first warp may still be in the release of this rank's own signal, so another one polls.
+  block_for_from_middle(topology.node_size - 1, [&](int i) {
     ok = ok && wait_for_neighbour(channel, topology.neighbour(i + 1), step);
   });
   // This barrier orders the acquires before whatever the other threads do next.

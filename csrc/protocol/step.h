@@ -53,7 +53,8 @@ struct Step {
   Tile tile;
   int number;   // Within the node.
   int message;  // The number of the tile's messages.
-  int64_t slot_at = channel.slot_at(number), link_slot_at = channel.link_slot_at(message);
+  int64_t slot_at = channel.slot_at(number);
+  int64_t link_slot_at = Transport::is_available() ? channel.link_slot_at(message) : 0;
 
   // Returns the index in the call of the tile's token `i`.
   JAX_EP_DEVICE int token(int i) const { return tokens.token(tile.first + i); }

@@ -76,7 +76,9 @@ def pipeline(
             own = jax.tree.unflatten(structure, [each[i] for each in shared])
             output = experts(own, rows, chunk.plan)
         if chunk is not last:
-            leaving.append(api.combine_as_planned_start(output, chunk.plan, **chunk.combine_options))
+            leaving.append(
+                api.combine_as_planned_start(output, chunk.plan, **chunk.combine_options)
+            )
     results = [api.combine_finish(pending) for pending in leaving]
     return [*results, api.combine_as_planned(output, last.plan, **last.combine_options)]
 

@@ -86,7 +86,9 @@ def _round_trips(work: Workload, title: str, layer: Layer) -> Case:
         return x
 
     ways = (bfloat16_bytes(work),) * 2
-    return Case(title, run, accuracy.of_round_trips, 2 * work.links * accuracy.BFLOAT16, ways, ways)
+    return Case(
+        title, run, accuracy.of_round_trips, 2 * work.rounded_links * accuracy.BFLOAT16, ways, ways
+    )
 
 
 def _gradients(work: Workload, title: str, layer: Layer) -> Case:
@@ -100,7 +102,9 @@ def _gradients(work: Workload, title: str, layer: Layer) -> Case:
         return x, weight_gradients
 
     ways = (bfloat16_bytes(work),) * 4
-    return Case(title, run, accuracy.of_gradients, 4 * work.links * accuracy.BFLOAT16, ways, ways)
+    return Case(
+        title, run, accuracy.of_gradients, 4 * work.rounded_links * accuracy.BFLOAT16, ways, ways
+    )
 
 
 def _dispatch(work: Workload) -> Case:

@@ -86,7 +86,7 @@ def measure(harness: Harness, record: Callable[[Result], None]) -> None:
         table.show_title(title)
         # A check is compiled for the shapes of its first use, so each chain has its own.
         error = functools.partial(_error, work)
-        case = Case(title, lambda *_: chain(), error, 2 * work.links * accuracy.BFLOAT16)
+        case = Case(title, lambda *_: chain(), error, 2 * work.rounded_links * accuracy.BFLOAT16)
         return Result("overlap", title, harness.seconds(case, chain))
 
     record(alone := time("overlap: dispatch + combine alone", compiled("whole", None)))

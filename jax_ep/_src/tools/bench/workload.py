@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -59,7 +60,20 @@ class Workload:
     @property
     def links(self) -> int:
         """The dependent calls in one jitted function. Long calls need few to hide its launch."""
+        # On a GPU, eight round trips of few tokens can take less time than the host needs to
+        # launch them.
+        if self.tokens <= 128 and jax.default_backend() == "gpu":
+            return 32
         return min(8, max(2, 32768 // self.tokens))
+
+    @property
+    def rounded_links(self) -> int:
+        """The links whose rounding errors a tolerance adds up, each at its worst.
+
+        Independent errors grow with the root of their number, so this covers a longer chain too. A
+        wider tolerance would let a lost row pass.
+        """
+        return min(self.links, 8)
 
     @property
     def local_experts(self) -> int:

@@ -55,7 +55,7 @@ def _check_fp8_rows(title: str, inputs: Inputs, rows: Any, scales: Any, counts: 
 def _time_bfloat16(buffer: Any, inputs: Inputs) -> Timed:
     title, work = "DeepEP low-latency round trip", inputs.work
     seconds, (_, y) = _seconds_in_graph(inputs, lambda: _round_trips(buffer, inputs))
-    inputs.check(title, y, inputs.after_round_trips(), 2 * work.links * accuracy.BFLOAT16)
+    inputs.check(title, y, inputs.after_round_trips(), 2 * work.rounded_links * accuracy.BFLOAT16)
     return Timed(title, (cases.bfloat16_bytes(work),) * 2, seconds)
 
 

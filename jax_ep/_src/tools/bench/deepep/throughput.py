@@ -84,7 +84,7 @@ def times(group: Any, inputs: Inputs, num_sms: int) -> Iterator[Timed]:
     ):
         chain = functools.partial(exchange.round_trips, *configs, is_grouped=bool(stored))
         seconds, y = inputs.seconds(chain)
-        inputs.check(title, y, wanted, 2 * work.links * accuracy.BFLOAT16)
+        inputs.check(title, y, wanted, 2 * work.rounded_links * accuracy.BFLOAT16)
         from_all()
         yield Timed(title, stored, seconds)
     exchange.buffer.destroy()
