@@ -15,19 +15,30 @@ from tests.support import oracle
 from tests.support.job import AXIS, Job, from_all
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-# In one node, a combine of so few tokens has kernels of its own.
+# In one node, calls of so few tokens have kernels of their own.
 FEW = 3
 # Small integers survive a cast with a power of two for a scale.
 FP8 = jax_ep.Fp8(block=32, scale="pow2")
 
 
-def every_way_to_move_rows(x, rows, weights, plan):
+def every_dispatch(x, weights, plan):
+    """Those that give the tokens back as they are, and the weighted one."""
     quantized = jax_ep.dispatch(x, plan, quantize=FP8)
     restored = quantized.values.astype(jnp.float32) * jnp.repeat(quantized.scales, 32, axis=1)
+    leaves = jnp.concatenate(jax_ep.dispatch((x[:, :5], x[:, 5:]), plan), axis=1)
     sent = [jax_ep.dispatch(x, plan, wire=wire) for wire in (None, FP8)]
+    return [*sent, leaves, restored.astype(x.dtype)], jax_ep.dispatch(x, plan, weights)
+
+
+def every_way_to_move_rows(x, rows, weights, plan):
     sums = [jax_ep.combine(rows, plan, weights, wire=wire) for wire in (None, jnp.float32, FP8)]
     gradients = jax.vjp(lambda r, w: jax_ep.combine(r, plan, w), rows, weights)[1](x)
-    return [*sent, restored.astype(x.dtype)], sums, jax_ep.dispatch(x, plan, weights), gradients
+    return *every_dispatch(x, weights, plan), sums, gradients
+
+
+def every_direct_call(x, rows, weights, plan):
+    x, weights = x[:FEW], weights[:FEW]
+    return *every_dispatch(x, weights, plan), jax_ep.combine(rows, plan, weights)
 
 
 def kernels_in(module):
@@ -41,7 +52,8 @@ def test_every_kernel_is_exact(native_backend):
     for on_timeout in ("fail", "exclude"):
         dtypes = DTYPES if on_timeout == "fail" else DTYPES[:1]
 
-        job = Job(native_backend, top_k=2, on_timeout=on_timeout)
+        # With two channels, 40 tokens are too many for a direct call.
+        job = Job(native_backend, top_k=2, num_sms=2, on_timeout=on_timeout)
         ids = job.ids(40, 2, 8)
         wanted = oracle.plan(ids, 8)
         x, rows = (job.rng.integers(-1, 2, (job.size, n, 64)) for n in (40, *wanted.axes))
@@ -56,7 +68,7 @@ def test_every_kernel_is_exact(native_backend):
                 every_way_to_move_rows(x.astype(t), rows.astype(t), weights, plan) for t in dtypes
             ]
             few = jax_ep.plan(ids[:FEW], num_experts=8, axis_name=AXIS, capacity=len(rows))
-            direct = [jax_ep.combine(rows.astype(t), few, weights[:FEW]) for t in dtypes]
+            direct = [every_direct_call(x.astype(t), rows.astype(t), weights, few) for t in dtypes]
             return large.counts, most, moved, direct
 
         inputs = job.put((x.astype(np.float32), rows.astype(np.float32), weights, ids))
@@ -66,7 +78,7 @@ def test_every_kernel_is_exact(native_backend):
         jax_ep.check()
         job.assert_equal(counts, oracle.plan(ids, 600).fields["counts"])
         assert (most == wanted.fields["rows_needed"].max()).all()
-        for dtype, (sent, sums, weighted, gradients) in zip(dtypes, moved, strict=True):
+        for dtype, (sent, weighted, sums, gradients) in zip(dtypes, moved, strict=True):
             cast = [array.astype(dtype) for array in (x, rows)]
             for found in sent:
                 job.assert_equal(found, oracle.dispatch(cast[0], wanted))
@@ -76,10 +88,14 @@ def test_every_kernel_is_exact(native_backend):
                 job.assert_within(found, oracle.dispatch(cast[0], wanted, weights).astype(float), 0)
             job.assert_within(gradients[1], oracle.weight_grads(*cast, wanted), 0)
         few = oracle.plan(ids[:, :FEW], 8, wanted.capacity)
-        for found in direct:
-            job.assert_within(found, oracle.combine(rows, few, weights[:, :FEW]), 0)
+        for dtype, (sent, weighted, summed) in zip(dtypes, direct, strict=True):
+            cast = x[:, :FEW].astype(dtype)
+            for found in sent:
+                job.assert_equal(found, oracle.dispatch(cast, few))
+            job.assert_equal(weighted, oracle.dispatch(cast, few, weights[:, :FEW]))
+            job.assert_within(summed, oracle.combine(rows, few, weights[:, :FEW]), 0)
 
-        has_direct = job.size > 1 and jax_ep.info().num_nodes == 1
+        is_one_node = jax_ep.info().num_nodes == 1
         module = registry.connections[0].monitors[0].local_group.module
         if native_backend == "cuda":
             gpus = profile.record(lambda f=function, i=inputs: f(*i))
@@ -89,7 +105,11 @@ def test_every_kernel_is_exact(native_backend):
         jax_ep.finalize()
 
     if native_backend == "cuda":
-        assert sum("combine_direct" in name for name in names) == has_direct * len(DTYPES), names
+        # Each dtype has three dispatches with arithmetic, and all share the two that copy.
+        kernels = {"dispatch_direct": 3 * len(DTYPES) + 2, "combine_direct": len(DTYPES)}
+        are_used = {"dispatch_direct": is_one_node, "combine_direct": is_one_node and job.size > 1}
+        for kind, count in kernels.items():
+            assert sum(kind in name for name in names) == are_used[kind] * count, names
         # `init` has run the proof of the links. A rank that is alone needs no entry barrier.
-        unused = 1 + (job.size == 1) + (not has_direct) * len(DTYPES)
+        unused = 1 + (job.size == 1) + sum(kernels[kind] for kind in kernels if not are_used[kind])
         assert len(names) == len(kernels_in(module)) - unused, sorted(names)

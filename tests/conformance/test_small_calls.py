@@ -137,8 +137,8 @@ def test_channels_that_share_the_columns_of_few_tokens_make_whole_rows(
 
 @pytest.mark.parametrize(
     ("max_tokens", "row_bytes", "pushed"),
-    [(80, 4096, 64), (40, 8192, 20)],
-    ids=["128 KiB a channel", "a full section"],
+    [(80, 64, 30), (80, 16384, 16), (40, 8192, 20)],
+    ids=["15 tokens a channel", "128 KiB a channel", "a full section"],
 )
 def test_dispatches_on_both_sides_of_the_border_between_push_and_pull(
     native_backend, max_tokens, row_bytes, pushed
@@ -159,6 +159,16 @@ def test_dispatches_on_both_sides_of_the_border_between_push_and_pull(
         plan = oracle.plan(ids, **options)
         job.assert_plan(found, plan)
         job.assert_equal(rows, oracle.dispatch(x, plan))
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "experts"), [(45, 2, 512), (2, 150, 5), (14, 37, 67)])
+def test_a_direct_dispatch_keeps_the_order_of_an_experts_choices(backend, tokens, top_k, experts):
+    """A token names some experts several times, and the last ranks may have fewer experts."""
+    job = Job(backend, min(4, jax.device_count()), hidden=8, top_k=top_k, num_sms=3)
+    ids = job.rng.integers(-2, experts + 1, (job.size, tokens, top_k), dtype=np.int32)
+    ids[:, ::2, ::3] = ids[:, 1::4, -1:] = experts - 1
+    capacity = job.size * tokens * top_k
+    job.check_everything(ids, 8, fused=True, num_experts=experts, capacity=capacity)
 
 
 def test_a_small_round_trip_is_two_launches(backend):

@@ -71,18 +71,20 @@ void plans(Rank& rank) {
 
 void kernels(Rank& rank) {
   rank.open(kRoomy);
-  Trip trip(rank, kMedium, 1);
-  trip.plan();
-  trip.copy({256});
-  trip.copy({1, 48, 7, 4, 9001, 2, 16, 24});
-  trip.dispatch(kBf16, 24, kWeightGrads);
-  for (const Element element : {kBf16, kF16, kF32}) {
-    for (const int width : {37, 256}) every_kernel(trip, element, width);
+  // A channel has one token more than a direct dispatch can take.
+  const int too_many = kDirectShare * rank.layout().channels + 1;
+  Trip pushed(rank, kMedium, 1), pulled(rank, {too_many, 2, 10, 2 * too_many + 2, 2}, 2);
+  for (Trip* trip : {&pushed, &pulled}) {
+    trip->plan();
+    trip->copy({256});
+    trip->copy({1, 48, 7, 4, 9001, 2, 16, 24});
+    trip->dispatch(kBf16, 24, kWeightGrads);
+    for (const Element element : {kBf16, kF16, kF32}) {
+      for (const int width : {37, 256}) every_kernel(*trip, element, width);
+    }
+    every_kernel(*trip, kBf16, 2312);
+    trip->expect_paths((trip == &pushed ? kPushes : kPulls) | kUsualCombine);
   }
-  every_kernel(trip, kBf16, 2312);
-  trip.expect_paths(kPushes | kUsualCombine);
-  trip.copy({15'000});
-  trip.expect_paths(kPulls);
 }
 
 // A token has more choices than a warp of the direct combine loads at once.
