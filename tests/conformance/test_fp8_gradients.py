@@ -163,8 +163,10 @@ def test_through_the_rounds_of_moe(backend, extras):
 
 
 def test_the_backward_pass_sends_as_many_bytes_as_the_forward_pass(backend, several_ranks):
-    tokens, hidden = 16, 2048
-    job = Job(backend, hidden=hidden)
+    # A direct combine of fewer tokens would blur the ratios, and so would the headers that many
+    # channels send between nodes.
+    tokens, hidden = 32, 2048
+    job = Job(backend, hidden=hidden, num_sms=2)
     x, ids, weights = round_trip_inputs(job, tokens, hidden)
     x = x.astype(jnp.bfloat16)
 

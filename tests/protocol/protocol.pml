@@ -23,7 +23,7 @@
 
 /* A call is a sum of these and its number of tiles. */
 #define PULLED 0      /* A dispatch, a small plan or a maximum. */
-#define PUSHED 8      /* The same, pushed, or a direct combine. It needs one node and one tile. */
+#define PUSHED 8      /* A direct dispatch or combine. It needs one node and one tile. */
 #define LARGE_PLAN 16 /* It has one tile. */
 #define WITH_GRADS 32 /* The dispatch returns weight gradients. */
 #define COMBINE 64

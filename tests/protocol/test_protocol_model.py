@@ -20,7 +20,7 @@ KINDS = (
     "COMBINE + 5",
     "COMBINE + WEIGHTED + SPLIT + 2",
 )
-KINDS_IN_ONE_NODE = ("PUSHED + 1", "PUSHED + WITH_GRADS + 1", "COMBINE + WEIGHTED + PUSHED + 1")
+KINDS_IN_ONE_NODE = ("PUSHED + 1",)
 
 # Each case gives the sizes of its nodes.
 CASES = ("3", "4", "2+1", "1+1+1", "2+2", "3+1", "2+1+1")

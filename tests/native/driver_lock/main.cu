@@ -8,7 +8,7 @@
 #include <cuda/ptx>
 #include <thread>
 
-#include "csrc/cuda/launch.h"
+#include "csrc/cuda/kernels.cuh"
 #include "csrc/runtime/rendezvous.h"
 #include "tests/native/driver.h"
 
