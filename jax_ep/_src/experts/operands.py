@@ -1,5 +1,6 @@
 """Checks and prepares the arguments that `ragged_dot` and `gated_mlp` have in common."""
 
+import functools
 from typing import Any
 
 import jax
@@ -49,12 +50,21 @@ def sizes_within(group_sizes: Any, rows: Array, w: Array, name: str) -> Array:
         )
     if not jnp.issubdtype(group_sizes.dtype, jnp.integer):
         raise ArgumentTypeError(f"group_sizes has dtype {group_sizes.dtype}; pass integers")
-    most = min(len(rows), jnp.iinfo(group_sizes.dtype).max)
+    return _jax_ep_clip_sizes(group_sizes, len(rows))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _jax_ep_clip_sizes(group_sizes: Array, rows: int) -> Array:
+    most = min(rows, jnp.iinfo(group_sizes.dtype).max)
     sizes = jnp.clip(group_sizes, 0, most).astype(jnp.int32)
     # Unlike `cumsum`, this is a single small kernel on a GPU, and its sum cannot wrap around.
     earlier = jnp.where(jnp.tri(len(sizes), k=-1, dtype=bool), sizes, 0)
-    starts = lax.reduce(earlier, np.int32(0), lambda a, b: a + jnp.minimum(b, len(rows) - a), (1,))
-    return jnp.minimum(sizes, len(rows) - starts)
+    starts = lax.reduce(earlier, np.int32(0), lambda a, b: a + jnp.minimum(b, rows - a), (1,))
+    return jnp.minimum(sizes, rows - starts)
+
+
+# `moe` recognises the clipping in a jaxpr by this name.
+CLIPPING = "_jax_ep_clip_sizes"
 
 
 def varying_alike(arrays: Any) -> Any:

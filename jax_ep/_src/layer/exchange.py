@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax_ep._src.backends.base import Array, PlanSpec, Tree
 from jax_ep._src.common import checks
 from jax_ep._src.common.errors import ArgumentError
 from jax_ep._src.common.group import Group
-from jax_ep._src.layer import chunks, collectives, plans, rounds, spare, tracing
+from jax_ep._src.layer import chunks, collectives, plans, rounds, spare, tail, tracing
 from jax_ep._src.layer.tokens import Tokens
 from jax_ep._src.ops import api, operands
 from jax_ep._src.ops.plan import Plan
@@ -23,7 +22,7 @@ _FEW_ROWS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    expert_fn: Callable[[Tree, Tree, Plan], Array]
+    expert_fn: tail.Experts
     axes: tuple[str, ...]
     experts: int
     capacity_factor: float
@@ -56,18 +55,20 @@ class Exchange:
         capacity = self._capacity(parts[0].ids.size, spec.local_experts(group.ranks), group.ranks)
         always_fits = capacity >= spec.capacity
         if always_fits and len(parts) == 1:
-            return self._in_one_call(group, spec, params, tokens), jnp.int32(1)
+            one_call = functools.partial(self._in_one_call, group, spec)
+            program, captured = tail.trace(one_call, self._experts, params, tokens)
+            return program(captured, params, tokens), jnp.int32(1)
 
         one_round = functools.partial(self._one_round, group)
         capacity = min(capacity, spec.capacity)
         whole = [
             plans.of_all_rounds(part.ids, part.weights, group, spec, capacity) for part in parts
         ]
+        first = whole if always_fits else rounds.first_plans(whole, capacity, self.align)
+        program, captured = tail.trace(one_round, self._experts, tokens, params, first)
         if always_fits:
-            return one_round(tokens, params, whole), jnp.int32(1)
+            return program(captured, tokens, params, first), jnp.int32(1)
 
-        first = rounds.first_plans(whole, capacity, self.align)
-        program, captured = tracing.trace(one_round, tokens, params, first)
         needed, whole = plans.count_rounds(whole, capacity, group)
         # Groups that meet in a collective must keep in step. Others need not wait for each other,
         # unless their own calls are XLA's collectives too.
@@ -87,19 +88,23 @@ class Exchange:
         step = math.lcm(self.align, 8) if rows > _FEW_ROWS else self.align
         return rows + -rows % step
 
-    def _in_one_call(self, group: Group, spec: PlanSpec, params: Tree, tokens: Tokens) -> Array:
+    def _in_one_call(
+        self, group: Group, spec: PlanSpec, experts: tail.Experts, params: Tree, tokens: Tokens
+    ) -> Array:
         """The tokens travel with their ids, and do not wait for the plan."""
         going, returning = self._options(tokens.weights)
         going |= {"separable": True, "later_weights": returning["weights"]}
         rows, plan = api.send_with_ids(tokens.x, tokens.ids, group, spec, **going)
-        return api.combine_as_planned(self._experts(params, rows, plan), plan, **returning)
+        return api.combine_as_planned(experts(params, rows, plan), plan, **returning)
 
-    def _one_round(self, group: Group, tokens: Tokens, params: Tree, own: plans.Plans) -> Array:
+    def _one_round(
+        self, group: Group, experts: tail.Experts, tokens: Tokens, params: Tree, own: plans.Plans
+    ) -> Array:
         each = [
             chunks.Chunk(plan, part.x, *self._options(part.weights))
             for plan, part in zip(own, chunks.split(tokens, len(own)), strict=True)
         ]
-        results = chunks.pipeline(each, self._experts, params, group)
+        results = chunks.pipeline(each, experts, params, group)
         return chunks.join(results, len(tokens.ids))
 
     def _options(self, weights: Array | None) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -24,13 +24,25 @@ class Program:
         self.jaxpr = jaxpr
         self._constants = constants
         self._results = results
-        self._key = (_describe_jaxpr(jaxpr), tuple(map(_describe, constants)), results)
-        self._hash = hash(self._key)
+
+    # Many programs are only read and called, and never need a key.
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return _describe_jaxpr(self.jaxpr), tuple(map(_describe, self._constants)), self._results
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
 
     def __call__(self, captured: Sequence[Any], *arguments: Tree) -> Tree:
         closure = merge(list(captured), self._constants)
         results = jax.core.eval_jaxpr(self.jaxpr, closure, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self._results, results)
+
+    def map_equations(self, change: Callable[[Any], Any]) -> "Program":
+        """Replaces each equation of the top level by `change(equation)`, of the same types."""
+        jaxpr = self.jaxpr.replace(eqns=[change(equation) for equation in self.jaxpr.eqns])
+        return Program(jaxpr, self._constants, self._results)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
