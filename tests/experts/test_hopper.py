@@ -103,7 +103,9 @@ def interpreted(monkeypatch):
     "form", [Form.Y, *(pytest.param(form, marks=pytest.mark.slow) for form in (Form.X, Form.W))]
 )
 @pytest.mark.usefixtures("interpreted")
-def test_the_products_are_right_in_the_interpreter_and_skip_idle_tiles(form, monkeypatch):
+def test_the_products_are_right_in_the_interpreter_and_a_small_group_takes_half_a_tile(
+    form, monkeypatch
+):
     steps, wgmma, sizes = [], plgpu.wgmma, SIZES[4]
 
     def counted(*arguments):
@@ -119,9 +121,9 @@ def test_the_products_are_right_in_the_interpreter_and_skip_idle_tiles(form, mon
     wanted = {Form.Y: y[:191], Form.X: x_gradient[:191], Form.W: w_gradient}[form]
     problems.assert_equal([found[: len(wanted)]], [wanted])
     jax.effects_barrier()
-    # Four groups take 64 rows, and one takes three times that. Each such part is two steps deep,
-    # or for the gradient of w two consumers wide, because the arrays are padded to 128 columns.
-    assert len(steps) == 2 * 7
+    # Four groups take one part of 64 rows. The fifth takes two whole tiles, or three parts for the
+    # gradient of w. Each is two steps deep or two consumers wide, as there are 128 padded columns.
+    assert len(steps) == 2 * (7 if form is Form.W else 8)
 
 
 @pytest.mark.slow

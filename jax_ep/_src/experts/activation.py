@@ -90,6 +90,13 @@ def _inline(
     return [read(atom) for atom in closed.jaxpr.outvars]
 
 
+def widened(arrays: list[Array], *, in_kernel: bool) -> list[Array]:
+    """Casts to float32 some arrays that may just have been rounded to 16 bits."""
+    # The barrier makes a kernel round them in pairs, which is much faster than one by one.
+    arrays = lax.optimization_barrier(arrays) if in_kernel else arrays
+    return [array.astype(jnp.float32) for array in arrays]
+
+
 def _fast_logistic(x: Array) -> Array:
     """A reciprocal square root is one instruction on a GPU, where a division is about ten."""
     root = lax.rsqrt(1 + lax.exp(-x))
@@ -117,7 +124,7 @@ class Program:
 
     def __call__(self, g: Array, u: Array, *, in_kernel: bool = False) -> list[Array]:
         """Computes in float32."""
-        values = [g.astype(jnp.float32), u.astype(jnp.float32)]
+        values = widened([g, u], in_kernel=in_kernel)
 
         def read(operand: int | _Constant) -> Array:
             if isinstance(operand, int):

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.backends.base import FP8
+from jax_ep._src.experts import activation
 from jax_ep._src.experts.forms import cut, pad
 from jax_ep._src.experts.hopper import pipeline, rows
 from jax_ep._src.experts.hopper.pipeline import ALIGN, HALF, TILE_M, Ref, Ring, Tile
@@ -51,7 +52,7 @@ def multiply(
 
 def _scaled(block: Array) -> tuple[Array, Array]:
     """One block of each row, divided by the scale that `Fp8()` gives it, and the scales."""
-    block = block.astype(jnp.float32)
+    [block] = activation.widened([block], in_kernel=True)
     scales = jnp.maximum(jnp.abs(block).max(axis=1), 1e-4) / float(jnp.finfo(FP8).max)
     return block * rows.spread(1 / scales, block.shape, 0), scales
 
@@ -129,9 +130,13 @@ def _apply(
 
             sums = [lax.optimization_barrier(sums[part] + product(part)) for part in range(2)]
             ring.release(first + step)
+            # With one more use of the constant zero, ptxas sees that both products start from it.
+            # It would otherwise spend an instruction on each register of the second accumulator.
+            zero = plgpu.layout_cast(jnp.zeros(HALF, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+            upcoming[0] += lax.optimization_barrier(zero)
             return sums, upcoming
 
-        busy = jnp.where(begin < end, jnp.int32(steps), 0)
+        busy = jnp.where(rows.is_busy(tile, begin, end), jnp.int32(steps), 0)
         ring.skip(first, steps - busy)
         zeros = plgpu.layout_cast(jnp.zeros((HALF, BLOCK), jnp.float32), plgpu.Layout.WGMMA)
         carry = [zeros, zeros], load_scales(jnp.int32(0))

@@ -3,6 +3,9 @@
 A block stays on its SM and takes every n-th tile of the result. It has three warpgroups. The
 producer copies operands into a ring of stages in shared memory, and runs ahead into the next tile.
 Each of the two consumers multiplies half of a tile's rows, and stores them.
+
+The blocks must stay in step. Those that read the same operand then do so at the same time, and only
+one of them gets it from memory. So a tile takes as long if half of it is empty.
 """
 
 import dataclasses
@@ -101,7 +104,7 @@ class Ring:
         plgpu.barrier_arrive(self.empty.at[rem(step, self.stages)])
 
     def skip(self, first: Array, steps: Array) -> None:
-        """A consumer with no rows releases the stages, and leaves the tensor cores to the other."""
+        """An idle consumer releases the stages, and leaves the tensor cores to the other."""
 
         def step(index: Array) -> None:
             for part in range(len(self.full)):
@@ -114,12 +117,12 @@ class Ring:
         self,
         first: Array,
         steps: int | Array,
-        has_rows: Array,
+        is_busy: bool | Array,
         widths: Sequence[int],
         multiply: Callable[[Sequence[Ref], Sequence[Ref]], None],
     ) -> list[Array]:
         """Sums `multiply(accumulators, buffers)`, one `wgmma` an accumulator, over the steps."""
-        busy = jnp.where(has_rows, jnp.int32(steps), 0)
+        busy = jnp.where(is_busy, jnp.int32(steps), 0)
 
         def run(*accumulators: Ref) -> list[Array]:
             def step(index: Array) -> None:

@@ -58,6 +58,15 @@ def own_rows(tile: Tile, half: Array) -> tuple[Array, Array, Array]:
     return origin, jnp.clip(tile.start - origin, 0, HALF), jnp.clip(tile.end - origin, 0, HALF)
 
 
+def is_busy(tile: Tile, begin: Array, end: Array) -> Array:
+    """Whether a consumer with these rows multiplies.
+
+    One with no rows rests only in a group of one tile, as in decoding. In a larger group its block
+    would get ahead of those that share its weights, and each would read them from memory.
+    """
+    return (begin < end) | (m_tiles(tile.start, tile.end) > 1)
+
+
 def load_vector(ref: Ref, axis: int) -> Array:
     """Reads global memory straight into the registers that hold that axis of an accumulator."""
     # JAX 0.10 requires an index here, and later versions deprecate it.
@@ -142,7 +151,8 @@ def multiply(
                 w = w if form is Form.Y else w.transpose((1, 0))
                 plgpu.wgmma(accumulator, buffers[0].at[mine], w)
 
-        sums = ring.accumulate(first, steps, begin < end, [width] * len(weights), step)
+        widths = [width] * len(weights)
+        sums = ring.accumulate(first, steps, is_busy(tile, begin, end), widths, step)
         for chunk, offset in enumerate(range(0, width, CHUNK)):
             column = tile.n * width + offset
             values = [total[:, offset : offset + CHUNK] for total in sums]

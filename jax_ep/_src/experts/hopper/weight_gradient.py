@@ -69,14 +69,13 @@ def multiply(x: Array, y: Array, sizes: Array, *, dtype: Any, blocks: int) -> Ar
         writer: pipeline.Writer,
     ) -> Array:
         origin, steps = tile.m * TILE_M + half * HALF, count_steps(tile)
-        has_rows = origin < x.shape[1]
 
         def step(accumulators: Sequence[Ref], buffers: Sequence[Ref]) -> None:
             mine = buffers[0].at[:, pl.ds(half * HALF, HALF)]
             plgpu.wgmma(accumulators[0], mine.transpose((1, 0)), buffers[1])
 
-        [total] = ring.accumulate(first, steps, has_rows, [width], step)
-        rows = jnp.int32(0), jnp.where(has_rows, jnp.int32(HALF), 0)
+        [total] = ring.accumulate(first, steps, True, [width], step)
+        rows = jnp.int32(0), jnp.where(origin < x.shape[1], jnp.int32(HALF), 0)
         writer.store(total, outputs[0].at[tile.group], origin, tile.n * width, rows)
         return steps
 
