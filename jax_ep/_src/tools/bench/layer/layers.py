@@ -32,10 +32,10 @@ def _exchange(problem: Problem) -> exchanges.Copies | exchanges.Collectives:
 
 @_on_each_rank
 def by_hand(problem: Problem, params: Params, x: Array, weights: Array, ids: Array) -> Array:
-    rows, plan = jax_ep.plan_and_dispatch(
-        x, ids, num_experts=problem.num_experts, axis_name=AXIS, capacity=problem.capacity
-    )
-    return jax_ep.combine(problem.experts(params, rows, plan.group_sizes), plan, weights)
+    sizes: dict[str, Any] = {"num_experts": problem.num_experts, "capacity": problem.capacity}
+    rows, plan = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, zero_tail=False, **sizes)
+    results = problem.experts(params, rows, plan.group_sizes)
+    return jax_ep.combine(results, plan, weights, zero_tail=False)
 
 
 def moe(
