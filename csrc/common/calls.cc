@@ -10,6 +10,8 @@ constexpr int64_t kPushedBytes = 128 << 10;
 
 // A narrower slice would save less time than its signals take.
 constexpr int kSmallestSliceBytes = 1 << 10;
+// A NIC takes only a few microseconds for so many messages.
+constexpr int kFewMessages = 32;
 
 // Returns the room that a message has in every epoch, or no limit in a group of one node.
 int64_t least_section_bytes(const Layout& layout) {
@@ -38,7 +40,7 @@ void cut_rows(Tiling& tiling, int64_t width, int element_bytes, Fp8 fp8, int roo
 void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width, int element_bytes,
                 Fp8 fp8) {
   const int most = layout.channels / tokens;
-  if (tokens > kFewTokens || most < 2 || tiling.passes > 1) return;
+  if (tokens > kFewTokens || most < 2) return;
   const int room = max(kSmallestSliceBytes, round_up(ceil_div(tiling.bytes, most), kRowAlignment));
   Tiling sliced = tiling;
   // With FP8, a slice is whole blocks, so the first try may give too many.
@@ -69,18 +71,43 @@ Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header heade
 bool direct_tiling(Tiling& tiling, const Layout& layout, const Routing& routing, Header header,
                    int64_t width, int element_bytes, Fp8 fp8) {
   const int share = ceil_div(routing.tokens, layout.channels);
-  if (layout.extent.nodes > 1) return false;
   const int64_t choices = int64_t{share} * routing.top_k;
   if (choices > kDirectOwnChoices || choices * layout.ranks > kDirectChoices) return false;
   tiling = {header, routing.top_k, share};
   cut_rows(tiling, width, element_bytes, fp8, Tiling::kLargestSection);
-  slice_rows(tiling, layout, routing.tokens, width, element_bytes, fp8);
-  return tiling.passes == tiling.slices;
+  return tiling.passes == 1;
+}
+
+// Returns the most bytes that a row of a direct combine can have in a slot, and in a message.
+int64_t direct_row_room(const Layout& layout, int choices) {
+  const Extent& extent = layout.extent;
+  const int64_t slot_bytes = min(layout.slot_bytes, Tiling::kLargestSection) - kRowAlignment;
+  return min(slot_bytes / (extent.sources * choices) - extent.node_size,
+             (least_section_bytes(layout) - kRowAlignment) / choices - 1);
+}
+
+// Each slice takes messages of its own, so across nodes a row is sliced only if it would not fit.
+// Returns false if that would take too many slices.
+bool slice_rows_to_fit(Tiling& tiling, const Layout& layout, const CombineCall& call, int room) {
+  if (tiling.bytes <= room) return true;
+  if (room < kSmallestSliceBytes) return false;
+  cut_rows(tiling, call.width, size_of(call.element), {}, room / kRowAlignment * kRowAlignment);
+  tiling.slices = tiling.passes;
+  // The usual combine has two messages for each channel and link, since its weights go first.
+  const int channels = call.routing.tokens * tiling.slices;
+  return channels <= layout.channels &&
+         (tiling.slices <= 2 || channels * layout.extent.links <= kFewMessages);
 }
 
 Header header_of(const PlanCall& small) {
   if (!small.channels) return {};
   return {count_words(small), small.routing.weight_of ? 2 : 1};
+}
+
+// A dispatch's own weights come after the arrays of its plan.
+Header header_of(const DispatchCall& call, const PlanCall& small) {
+  const Header of_plan = header_of(small);
+  return {of_plan.words, of_plan.arrays + call.weighted};
 }
 
 }  // namespace
@@ -102,23 +129,23 @@ void set_tiling(const Layout& layout, PlanCall& call) {
 }
 
 void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
-  Header header = header_of(small);
-  header.arrays += call.weighted;
-  call.tiling =
-      scatter_tiling(layout, call.routing, header, call.width, size_of(call.element), call.fp8);
+  call.tiling = scatter_tiling(layout, call.routing, header_of(call, small), call.width,
+                               size_of(call.element), call.fp8);
 }
 
 // A push saves a round trip of the link, but writes each token several times, and needs a section
 // for each rank. So it is for calls that are small enough to be one step.
 bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
-  Header header = header_of(small);
-  header.arrays += call.weighted;
+  if (layout.extent.nodes > 1 || call.wants_weight_grads) return false;
+  Header header = header_of(call, small);
+  // A rank gets the counts for its own experts only.
   if (small.channels) header.words = ceil_div(call.routing.local_experts, 2);
   Tiling& tiling = call.tiling;
-  if (call.wants_weight_grads || !direct_tiling(tiling, layout, call.routing, header, call.width,
-                                                size_of(call.element), call.fp8)) {
+  if (!direct_tiling(tiling, layout, call.routing, header, call.width, size_of(call.element),
+                     call.fp8)) {
     return false;
   }
+  slice_rows(tiling, layout, call.routing.tokens, call.width, size_of(call.element), call.fp8);
   const int64_t section = min(layout.slot_bytes, Tiling::kLargestSection) / layout.ranks;
   tiling.pushed_bytes = section / kRowAlignment * kRowAlignment;
   if (tiling.tokens > kDirectShare || tiling.tokens * layout.ranks > kDirectTokens) return false;
@@ -150,9 +177,15 @@ bool set_direct_tiling(const Layout& layout, CombineCall& call) {
   if (!direct_tiling(tiling, layout, routing, {}, call.width, size_of(call.element), {})) {
     return false;
   }
-  const int64_t choices = tiling.tokens * routing.top_k;
-  const int64_t bytes = choices * (layout.ranks + tiling.bytes) + kRowAlignment;
-  return bytes <= min(layout.slot_bytes, Tiling::kLargestSection);
+  const int choices = tiling.tokens * routing.top_k, room = direct_row_room(layout, choices);
+  if (layout.extent.nodes == 1) {
+    slice_rows(tiling, layout, routing.tokens, call.width, size_of(call.element), {});
+    return tiling.bytes <= room;
+  }
+  // Across nodes, the further bytes are worth it only if they save the crossing of the weights.
+  const int64_t bytes = int64_t{routing.tokens} * routing.top_k * tiling.bytes;
+  if (!call.gathers_weights || bytes > kDirectNetworkBytes || choices > kTileTokens) return false;
+  return slice_rows_to_fit(tiling, layout, call, room);
 }
 
 }  // namespace jax_ep

@@ -90,6 +90,7 @@ struct DispatchCall {
   uint64_t fingerprint;
   Routing routing;
   Tiling tiling;
+  int channels;     // How many take part. `launch_dispatch` works it out.
   Element element;  // kByte exactly if the call has no arithmetic.
   int64_t width;    // In elements.
   bool weighted, wants_weight_grads, zero_tail;

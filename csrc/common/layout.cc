@@ -59,7 +59,12 @@ class Rings {
 
  private:
   int tile_tokens() const {
-    return std::min(ceil_div(layout_.max_tokens, layout_.channels), kTileTokens);
+    const int share = ceil_div(layout_.max_tokens, layout_.channels), top_k = layout_.max_top_k;
+    // A direct combine across nodes has a row for each choice. A buffer for few tokens would be too
+    // small for that.
+    const bool needs_more = extent_.nodes > 1 && layout_.max_tokens <= kFewTokens &&
+                            top_k * row_bytes_ <= kDirectNetworkBytes;
+    return std::min(std::max(share, needs_more ? top_k : 1), kTileTokens);
   }
   int64_t marks_bytes() const { return kRowAlignment + sizeof(Mark) * extent_.node_size; }
   // Returns the bytes that so many tokens take with the largest header.

@@ -14,9 +14,12 @@ constexpr int kMaxLeaves = 8;
 constexpr int kPiece = 4096;
 // A plan is small if it has one piece and at most this many experts; see ops/small_plan.h.
 constexpr int kSmallExperts = 512;
-// A call of at most this many tokens in one node is tuned for latency alone. Channels share a
-// token's columns, and a combine may send more bytes; see ops/direct_combine.h.
+// A call of at most this many tokens is tuned for latency alone. Channels may share a token's
+// columns, and a combine may send more bytes; see ops/direct_combine.h.
 constexpr int kFewTokens = 16;
+// Across nodes it does so only if all its rows have at most this many bytes. A NIC of 400 Gb/s
+// sends those in 10 microseconds, which is less than the crossing that it saves.
+constexpr int kDirectNetworkBytes = 512 << 10;
 // In a direct dispatch or combine, a channel has at most so many choices of its own rank, and of
 // all ranks. In a direct dispatch, it also has at most so many tokens of each kind.
 constexpr int kDirectOwnChoices = 256, kDirectChoices = 1536;

@@ -21,6 +21,7 @@ namespace jax_ep {
 
 // This is the widest load or store of one thread.
 constexpr int kVectorBytes = 16;
+constexpr int kCacheLineBytes = 128;
 // The threads of a warp.
 constexpr int kWarp = 32;
 

@@ -6,7 +6,7 @@
 #include "csrc/counting/recorder.h"
 #include "csrc/host/one_thread.h"
 #include "csrc/host/work_items.h"
-#include "csrc/ops/combine.h"
+#include "csrc/ops/direct_combine.h"
 #include "csrc/ops/dispatch.h"
 #include "csrc/ops/large_plan.h"
 
@@ -70,10 +70,15 @@ struct RowOps {
   template <bool kIsOwner>
   static void add_up(const CombineCall& call, const ReduceStep& step) {
     if (kIsOwner) return;
-    host::for_each_token(step, step.tokens_added_here(), [&](TokenOfRank token) {
+    host::for_each_token(step, step.tokens_added_here(kIsOwner), [&](TokenOfRank token) {
       note_row(step.reserve_total(token, host::first_choice(call.routing, step, token) >= 0));
     });
   }
+
+  static void copy_rows(const CombineCall&, const Step&, const DirectLists& lists) {
+    for (int i = 0; i < lists.copies; ++i) note_row(lists.copy[i].to);
+  }
+  static void add_terms(const CombineCall&, const Step&, const DirectLists&) {}
 
   static void note_row(const std::byte* row) {
     if (row) Recorder::current().write_row(row);
@@ -95,9 +100,6 @@ void small_plan(const Comm&, const PlanCall&, Stream) {
 void direct_dispatch(const Comm&, const DispatchCall&, const PlanCall&, Stream) {
   throw std::logic_error("a direct dispatch is for one node");
 }
-void direct_combine(const Comm&, const CombineCall&, Stream) {
-  throw std::logic_error("a direct combine is for one node");
-}
 
 void large_plan(const Comm& comm, const PlanCall& call, Stream) {
   Recorder::current().launch(1, [&](int) { count_choices(comm, call, 0, 1); });
@@ -106,13 +108,26 @@ void large_plan(const Comm& comm, const PlanCall& call, Stream) {
 }
 
 void dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small, Stream) {
-  Recorder::current().launch(small.channels ? small.channels : comm.layout.channels,
+  Recorder::current().launch(call.channels,
                              [&](int i) { run_dispatch<RowOps>(comm, i, call, small); });
 }
 
 void combine(const Comm& comm, const CombineCall& call, Stream) {
   Recorder::current().launch(comm.layout.channels,
                              [&](int i) { run_combine<RowOps>(comm, i, call); });
+}
+
+void direct_combine(const Comm& comm, const CombineCall& call, Stream) {
+  const Layout& layout = comm.layout;
+  const Topology& topology = comm.control->epoch.topology;
+  const int choices = call.tiling.tokens * call.routing.top_k;
+  Recorder::current().launch(layout.channels, [&](int i) {
+    // The neighbours would write the start of the slot, to say that they have pushed no row.
+    const int64_t slot_at = layout.slot_at(i, comm.control->counters[i].steps % kNodeSlots);
+    std::memset(topology.routes[topology.rank].buffer + slot_at, 0,
+                layout.extent.sources * layout.extent.node_size * choices);
+    run_direct_combine<RowOps>(comm, i, call);
+  });
 }
 
 }  // namespace backend

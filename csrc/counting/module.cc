@@ -114,6 +114,7 @@ class Rank {
     call.weight_of = floats(ids_.size());
     call.gathers_weights =
         !has_weights || !is_small_plan(routing_.tokens, routing_.top_k, experts_);
+    call.rows = pages_.take<std::byte>(row_bytes());
     call.y = pages_.take<std::byte>(routing_.tokens * row_bytes());
     return record([&] { jax_ep::combine(comm_, call, nullptr); });
   }

@@ -47,7 +47,7 @@ struct CastStager {
           cast.bits[d] = format.cast(values);
         });
         for_each_staged_row(call, step, i, [&](std::byte* row) {
-          with_cache(staging(step), [&](Cache cache) {
+          with_cache(staging_stores(step), [&](Cache cache) {
             const Scaled staged(call.fp8, cache);
             segment.for_each(
                 [&](int d, Column at) { staged.store(segment, row, at, cast.bits[d]); });
@@ -126,18 +126,18 @@ struct WeightGradRows {
       const Segment segment(part, step.tile.width);
       Fragment<Row, Segment> x;
       x.load({{}, staging(step)}, segment, token_of(call, step, token));
-      // The loop below waits for each row in turn, so the later ones start on their way now.
-      JAX_EP_NO_UNROLL
-      for (int j = 1; j < token.size; ++j) {
-        const int column = segment.first + lane() * Segment::kDepth * Segment::N;
-        const std::byte* row = call.expert_output + row_offset<T>(call, step, token, j);
-        if (column < segment.width) Block::prefetch(row + column * sizeof(T));
-      }
       JAX_EP_NO_UNROLL
       for (int j = 0; j < token.size; ++j) {
         const int64_t at = row_offset<T>(call, step, token, j);
         Fragment<Row, Segment> output;
         output.load({}, segment, call.expert_output + at);
+        // Only the next row is prefetched, because the rows of all warps would overfill the L2
+        // cache.
+        const int column = segment.first + lane() * Segment::kDepth * Segment::N;
+        if (j + 1 < token.size && column < segment.width) {
+          const std::byte* next = call.expert_output + row_offset<T>(call, step, token, j + 1);
+          Block::prefetch(next + column * sizeof(T));
+        }
         x.keep_narrow();
         std::byte* row = call.weighted ? call.leaf[0].rows + at : nullptr;
         const float sum = dot_and_store(segment, x, output, row, token.rows[j].weight);

@@ -1,6 +1,6 @@
 // Combine on the GPU. A warp sums a segment of a token's rows in registers.
 #include "csrc/cuda/kernels.cuh"
-#include "csrc/cuda/sums.cuh"
+#include "csrc/cuda/sum_list.cuh"
 #include "csrc/ops/combine.h"
 
 namespace jax_ep::gpu {
@@ -47,7 +47,7 @@ struct RowOps {
 
   template <bool kIsOwner>
   __device__ __forceinline__ static void add_up(const CombineCall& call, const ReduceStep& step) {
-    const int top_k = call.routing.top_k, senders = step.senders();
+    const int top_k = call.routing.top_k, senders = step.senders(kIsOwner);
     const auto append = [&](TokenLanes<Summand>& lanes) {
       append_rows(call, step, lanes);
       lanes.append(senders > 1 ? senders : 0, [&](int sender, Summand& term) {
@@ -69,8 +69,8 @@ struct RowOps {
     };
     const std::conditional_t<kIsOwner, Row, Wire> out(call.fp8);
     for_each_batch<Summand>(
-        step, step.tokens_added_here(), top_k + senders + 1, max(top_k, senders), append, prepare,
-        [&](SumList& list) { add_list(call, step, list, Wire(call.fp8), out); });
+        step, step.tokens_added_here(kIsOwner), top_k + senders + 1, max(top_k, senders), append,
+        prepare, [&](SumList& list) { add_list(call, step, list, Wire(call.fp8), out); });
   }
 };
 

@@ -16,6 +16,14 @@ __device__ __forceinline__ Cache staging(const Step& step) {
 }
 __device__ __forceinline__ Cache staging(const DirectStep&) { return Cache::kPass; }
 
+// Returns the cache policy for the stores that stage a token. A pushed token is read once, soon
+// after, and then discarded. If it stays in the L2 cache until then, it never reaches the memory.
+__device__ __forceinline__ Cache staging_stores(const Step& step) { return staging(step); }
+__device__ __forceinline__ Cache staging_stores(const DirectStep&) { return Cache::kKeep; }
+
+// This leaves room for the dot products of `WeightGradRows`.
+template <>
+inline constexpr int kMostEntries<RowEntry> = 1024;
 using RowList = WorkList<RowEntry>;
 
 __device__ __forceinline__ TokenRows rows_of(const WorkItem& item) {
@@ -158,7 +166,7 @@ struct CopyStager {
           for_each_staged_row(call, step, i, [&](std::byte* row) { use(row + span.at); });
         };
         copy(access, own_span(leaf, span, step.token(i)), staging(step), span.bytes, for_each_place,
-             staging(step));
+             staging_stores(step));
       });
     });
   }
@@ -181,6 +189,7 @@ struct CopiedRows {
           for (int j = 0; j < token.size; ++j) use(first + token.rows[j].row * leaf.row_bytes);
         };
         copy(access, x, staging(step), span.bytes, for_each_place, Cache::kPass);
+        if (std::is_same_v<SomeStep, DirectStep> && token.staged) discard(x, span.bytes);
       });
     });
   }

@@ -37,4 +37,17 @@ __device__ __forceinline__ void copy(int access, Arguments... arguments) {
   copy_by<1>(arguments...);
 }
 
+// Drops the whole lines of some bytes from the L2 cache, so that they are not written back. Their
+// contents are then undefined. The whole warp calls it after a copy of at most one segment, which
+// must have been the last read of those bytes. For the memory model it is a write, so the block's
+// next signal orders it before any reuse.
+__device__ __forceinline__ void discard(const std::byte* data, int bytes) {
+  static_assert(CopySegment::kWidth <= kWarp * kCacheLineBytes);
+  __syncwarp();  // A line holds bytes that other lanes have read.
+  const int skip = -reinterpret_cast<uintptr_t>(data) % kCacheLineBytes;
+  const int at = skip + lane() * kCacheLineBytes;
+  if (at + kCacheLineBytes > bytes) return;
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(data + at) : "memory");
+}
+
 }  // namespace jax_ep::gpu

@@ -16,7 +16,7 @@ struct RowOps {
   static constexpr int kTerms = 8;
   using Row = Floats<T>;
 
-  __device__ __forceinline__ static void push_rows(const CombineCall&, const Step& step,
+  __device__ __forceinline__ static void copy_rows(const CombineCall&, const Step& step,
                                                    const DirectLists& lists) {
     const int bytes = step.tile.width * sizeof(T), parts = CopySegment::count(bytes);
     JAX_EP_NO_UNROLL
@@ -36,7 +36,8 @@ struct RowOps {
                                                            const Term* terms,
                                                            const Segment& segment) {
     const int top_k = call.routing.top_k;
-    Sum<Segment> total, of_rank;
+    const bool rounds = call.wire == call.element;
+    Sum<Segment> total, of_node, of_rank;
     JAX_EP_NO_UNROLL
     for (int first = 0; first < top_k; first += kTerms) {
       // Lane j looks at term j, and tells the whole warp what it found.
@@ -46,17 +47,27 @@ struct RowOps {
       Fragment<Row, Segment> rows[kTerms];
 #pragma unroll
       for (int j = 0; j < kTerms; ++j) rows[j].load_or_zero({}, segment, shuffle(own.row, j));
-      const unsigned ends = __ballot_sync(kAllLanes, own.is_last_of_its_rank);
-      const unsigned rounds = __ballot_sync(kAllLanes, own.arrived && call.wire == call.element);
-      const unsigned counts = __ballot_sync(kAllLanes, own.row && has_arrived);
+      issue_loads();
+      const auto terms_where = [](bool holds) { return __ballot_sync(kAllLanes, holds); };
+      const unsigned counts = terms_where(own.row && has_arrived);
+      const unsigned ends_rank = terms_where(own.is_last_of_its_rank);
+      const unsigned rounds_rank = terms_where(own.rank_sum_travels && rounds);
+      const unsigned remote = Transport::is_available() ? terms_where(own.is_remote) : 0;
+      const unsigned ends_node = remote ? terms_where(own.is_last_of_its_node) : 0;
 #pragma unroll
       for (int j = 0; j < kTerms; ++j) {
         const float weight = __shfl_sync(kAllLanes, own.weight, j);
         if (counts >> j & 1) of_rank.add(rows[j], weight);
-        if (!(ends >> j & 1)) continue;
-        if (rounds >> j & 1) of_rank.template round_to<T>();
-        total.add(of_rank);
-        of_rank = {};
+        if (!(ends_rank >> j & 1)) continue;
+        if (rounds_rank >> j & 1) of_rank.template round_to<T>();
+        if (!(remote >> j & 1)) {
+          total.take(of_rank);
+          continue;
+        }
+        of_node.take(of_rank);
+        if (!(ends_node >> j & 1)) continue;
+        if (rounds) of_node.template round_to<T>();
+        total.take(of_node);
       }
     }
     return total;

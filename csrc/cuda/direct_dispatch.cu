@@ -27,6 +27,6 @@ void preload_direct_dispatch() { preload_all(choose_kernel); }
 
 void jax_ep::backend::direct_dispatch(const Comm& comm, const DispatchCall& call,
                                       const PlanCall& small, Stream stream) {
-  gpu::launch(gpu::choose_kernel(call.element, gpu::kind_of_rows(call)),
-              small.channels ? small.channels : comm.layout.channels, stream, comm, call, small);
+  gpu::launch(gpu::choose_kernel(call.element, gpu::kind_of_rows(call)), call.channels, stream,
+              comm, call, small);
 }

@@ -31,6 +31,6 @@ void preload_dispatch() { preload_all(choose_kernel); }
 
 void jax_ep::backend::dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small,
                                Stream stream) {
-  gpu::launch(gpu::choose_kernel(call.element, gpu::kind_of_rows(call)),
-              small.channels ? small.channels : comm.layout.channels, stream, comm, call, small);
+  gpu::launch(gpu::choose_kernel(call.element, gpu::kind_of_rows(call)), call.channels, stream,
+              comm, call, small);
 }

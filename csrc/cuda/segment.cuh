@@ -94,6 +94,8 @@ struct Segment {
   __device__ static int count(int width) { return (width + kWidth - 1) / kWidth; }
   __device__ Segment(int index, int width) : first(index * kWidth), width(width) {}
 
+  __device__ __forceinline__ bool is_full() const { return first + kWidth <= width; }
+
   // Every lane calls `use(d, column)` for each of its vectors, even if the column is past the tile.
   template <class Use>
   __device__ __forceinline__ void for_each(Use use) const {
@@ -131,6 +133,18 @@ struct Segment {
       T* to = column.in(row);
       if (column.is_below(width)) vector.store(to, cache);
     }
+  }
+};
+
+// A segment that lies wholly within its tile, and so can load with no check of bounds.
+template <class Segment>
+struct FullSegment : Segment {
+  template <class T>
+  __device__ __forceinline__ Vector<T, Segment::N> load(const T* row, Column column,
+                                                        Cache cache) const {
+    Vector<T, Segment::N> vector;
+    vector.load(column.in(row), cache);
+    return vector;
   }
 };
 

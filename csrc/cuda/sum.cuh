@@ -11,8 +11,8 @@ struct Sum {
 
   float values[Segment::kDepth][N] = {};
 
-  template <class Format>
-  __device__ __forceinline__ void add(const Fragment<Format, Segment>& term, float weight) {
+  template <class Format, class Loaded>
+  __device__ __forceinline__ void add(const Fragment<Format, Loaded>& term, float weight) {
 #pragma unroll
     for (int d = 0; d < Segment::kDepth; ++d) {
       float wide[N];
@@ -21,10 +21,12 @@ struct Sum {
     }
   }
 
-  __device__ __forceinline__ void add(const Sum& other) {
+  // Adds `other`, and empties it.
+  __device__ __forceinline__ void take(Sum& other) {
     for (int d = 0; d < Segment::kDepth; ++d) {
       for (int n = 0; n < N; ++n) values[d][n] += other.values[d][n];
     }
+    other = {};
   }
 
   template <class T>

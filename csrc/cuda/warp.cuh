@@ -27,6 +27,10 @@ __device__ __forceinline__ T* opaque(T* pointer) {
   return pointer;
 }
 
+// The whole warp calls this between a run of loads and their first use. To save registers, ptxas
+// would otherwise issue the last loads only after the first have come, and so wait twice.
+__device__ __forceinline__ void issue_loads() { __syncwarp(); }
+
 // Returns the pointer that the lane `from` has.
 template <class T>
 __device__ __forceinline__ T* shuffle(T* pointer, int from) {

@@ -13,9 +13,14 @@ struct WorkItem {
   int16_t first, size;  // Its entries in the `WorkList`.
 };
 
+// How many entries a list has room for. Each kind of entry says so, since the workspace may have
+// to hold other things beside its list.
+template <class Entry>
+constexpr int kMostEntries = 0;
+
 template <class Entry>
 struct WorkList {
-  static constexpr int kItems = 256, kEntries = sizeof(Entry) > 8 ? 1536 : 1024;
+  static constexpr int kItems = 256, kEntries = kMostEntries<Entry>;
 
   int size;
   int tasks_taken;
@@ -115,7 +120,7 @@ __device__ __forceinline__ void for_each_batch(const Step& step, TokenRange rang
 
 // One warp calls `work(index, part)` for each index < `size` and part < `parts`. Warps take these
 // tasks as they become free, by counting in `taken`, which must be 0. The first warp is the last to
-// get one, since it has to end the call.
+// get a task, because it also sends the block's signals and closes the plan.
 template <class Work>
 __device__ __forceinline__ void for_each_task(int size, int parts, int& taken, Work work) {
   const int tasks = size * parts;

@@ -36,10 +36,10 @@ struct RowOps {
   template <bool kIsOwner>
   static void add_up(const CombineCall& call, const ReduceStep& step) {
     const Format rows{call.element};
-    for_each_token(step, step.tokens_added_here(), [&](TokenOfRank token) {
+    for_each_token(step, step.tokens_added_here(kIsOwner), [&](TokenOfRank token) {
       Values sum = sum_rows(call, step, token);
       bool has_terms = first_choice(call.routing, step, token) >= 0;
-      for (int sender = 0; sender < step.senders(); ++sender) {
+      for (int sender = 0; sender < step.senders(kIsOwner); ++sender) {
         const std::byte* sent = step.sent_sum(token, sender);
         if (sent) add_to(sum, wire_of(call), sent);
         has_terms |= sent != nullptr;
@@ -54,7 +54,7 @@ struct RowOps {
 };
 
 struct DirectRowOps {
-  static void push_rows(const CombineCall& call, const Step& step, const DirectLists& lists) {
+  static void copy_rows(const CombineCall& call, const Step& step, const DirectLists& lists) {
     std::for_each_n(lists.copy, lists.copies, [&](const RowCopy& row) {
       std::copy_n(row.from, step.tile.width * size_of(call.element), row.to);
     });
@@ -64,17 +64,22 @@ struct DirectRowOps {
     const Format rows{call.element};
     const int top_k = call.routing.top_k;
     std::vector<std::byte> wire(sizeof(float) * step.tile.width);
+    // Adds `sum` to `to`, rounded if it `travels`, and then empties it.
+    const auto pass_on = [&](Values& sum, Values& to, bool travels) {
+      const Format format{travels ? call.wire : Element::kFloat32};
+      format.write(wire.data(), sum);
+      add_to(to, format, wire.data());
+      std::fill(sum.begin(), sum.end(), 0);
+    };
     for (int i = 0; i < step.tile.tokens; ++i) {
-      Values total(step.tile.width), of_rank = total;
+      Values total(step.tile.width), of_node = total, of_rank = total;
       std::for_each_n(lists.terms + i * top_k, top_k, [&](const Term& term) {
         if (term.row && (!term.arrived || *term.arrived)) {
           add_to(of_rank, rows, term.row, term.weight);
         }
         if (!term.is_last_of_its_rank) return;
-        const Format format{term.arrived ? call.wire : Element::kFloat32};
-        format.write(wire.data(), of_rank);
-        add_to(total, format, wire.data());
-        std::fill(of_rank.begin(), of_rank.end(), 0);
+        pass_on(of_rank, term.is_remote ? of_node : total, term.rank_sum_travels);
+        if (term.is_remote && term.is_last_of_its_node) pass_on(of_node, total, true);
       });
       if (call.addend) add_to(total, rows, call.addend + token_offset(call, step, i));
       rows.write(call.y + token_offset(call, step, i), total);

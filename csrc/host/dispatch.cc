@@ -102,16 +102,14 @@ struct RowOps {
 
 void jax_ep::backend::dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& small,
                                Stream) {
-  const int channels = small.channels ? small.channels : comm.layout.channels;
-  for (int channel = 0; channel < channels; ++channel) {
+  for (int channel = 0; channel < call.channels; ++channel) {
     run_dispatch<host::RowOps>(comm, channel, call, small);
   }
 }
 
 void jax_ep::backend::direct_dispatch(const Comm& comm, const DispatchCall& call,
                                       const PlanCall& small, Stream) {
-  const int channels = small.channels ? small.channels : comm.layout.channels;
-  for (int channel = 0; channel < channels; ++channel) {
+  for (int channel = 0; channel < call.channels; ++channel) {
     run_direct_dispatch<host::RowOps>(comm, channel, call, small);
   }
 }

@@ -46,7 +46,7 @@ JAX_EP_DEVICE bool gather_weights(Channel& channel, const ChannelTokens& tokens,
 // step. Returns false on a fault.
 template <class RowOps>
 JAX_EP_DEVICE bool forward_totals(const CombineCall& call, const ReduceStep& step, bool is_last) {
-  if (step.first == step.tile.tokens) {
+  if (step.first <= step.tile.tokens) {
     step.clear_outboxes();
     Block::sync();
   }
@@ -64,9 +64,9 @@ JAX_EP_DEVICE bool receive_sums(const CombineCall& call, const ReduceOrder& orde
   const Channel& channel = step.channel;
   if (!wait_for_node(channel, step.number)) return false;
   if (channel.spans_nodes()) {
-    if (!step.is_for_owners()) {
-      return forward_totals<RowOps>(call, step, order.is_last_of_its_kind(step));
-    }
+    const bool is_last = order.is_last_of_its_kind(step);
+    if (step.is_for_forwarders() && !forward_totals<RowOps>(call, step, is_last)) return false;
+    if (!step.is_for_owners()) return true;
     // `forward_totals` has waited for the messages of every tile but the last.
     const bool must_wait = step.message == order.tiles() - 1 && step.first == 0;
     if (must_wait && !wait_for_messages(channel, step.message)) return false;

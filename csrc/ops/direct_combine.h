@@ -1,18 +1,19 @@
-// A combine of very few tokens in one node. Read it from `run_direct_combine`, at the end.
+// A combine of very few tokens. Read it from `run_direct_combine`, at the end.
 //
 // The usual combine needs the router weights where the rows are, and sending them there first would
-// double the time of such a call. So here each rank pushes its rows as they are, and the owner
-// weights and adds them. It sums each rank's rows apart and rounds that sum as it would have
-// travelled, so the result has the same bits as that of the usual combine.
+// double the time of such a call. So here the rows travel as they are, and the owner weights and
+// adds them. Each rank pushes its rows to the owner, or to the owner's forwarder in this node,
+// which sends them on in one message.
 //
-// The call is one step. A slot has a byte for each rank and choice, which says whether that rank
-// has pushed the choice's row, and then room for each choice's row.
+// The call is one step. A slot has a byte for each source, rank of the node and choice, which says
+// whether that rank has pushed the choice's row. Then it has room for each source's rows.
 //
-// The backend's RowOps moves the rows. Its `push_rows(call, step, lists)` makes the copies, and its
+// The backend's RowOps moves the rows. Its `copy_rows(call, step, lists)` makes the copies, and its
 // `add_terms(call, step, lists)` writes `y`.
 #pragma once
 
 #include "csrc/ops/combine.h"
+#include "csrc/ops/direct_terms.h"
 
 namespace jax_ep {
 
@@ -21,18 +22,10 @@ struct RowCopy {
   std::byte* to;
 };
 
-// One choice of one of this rank's tokens. A token's terms are sorted in the order of addition.
-struct Term {
-  const std::byte* row;    // It is null if no rank can have one.
-  const uint8_t* arrived;  // Whether the row was pushed. It is null for this rank's own rows.
-  float weight;
-  bool is_last_of_its_rank;
-};
-
 struct DirectLists {
   int copies;
   RowCopy copy[kDirectChoices];
-  Term terms[kDirectOwnChoices];
+  Term terms[kDirectOwnChoices];  // Each token's are in the order of addition.
 };
 
 class DirectCombine {
@@ -69,25 +62,31 @@ class DirectCombine {
     const Step step{channel_, tokens_, tile_, 0, 0};
     list_copies(step, first);
     Block::sync();
-    RowOps::push_rows(call_, step, lists());
+    RowOps::copy_rows(call_, step, lists());
     signal_node(channel_, 0);
     list_terms(step);  // The last warps do this while the first one signals.
+    if (channel_.spans_nodes()) {
+      if (Block::thread() == Block::size() / 2) lists().copies = 0;
+      step.clear_outboxes();
+    }
     if (!wait_for_node(channel_, 0)) return false;
+    if (channel_.spans_nodes() && !exchange_messages<RowOps>(step)) return false;
     RowOps::add_terms(call_, step, lists());
     return true;
   }
 
  private:
-  // Lists this rank's rows of its neighbours' tokens, and tells them which those are.
+  // Lists this rank's rows of the tokens that its neighbours hold, and tells them which those are.
   JAX_EP_DEVICE void list_copies(const Step& step, Choice next) const {
     JAX_EP_NO_UNROLL
     for (int n = Block::thread(); next.owner < channel_.layout().ranks;) {
       if (const Route route = channel_.route(next.owner); route.via != channel_.rank()) {
         std::byte* slot = step.slot(route.buffer);
-        *arrived(slot, channel_.rank(), next.i) = next.row != nullptr;
+        const int source = channel_.spans_nodes() ? route.source_index : 0;
+        *arrived(slot, source, channel_.topology().local, next.i) = next.row != nullptr;
         if (next.row) {
-          lists().copy[Atomics::increment(&lists().copies) - 1] = {next.row, inbox(slot, next.i)};
-          count_peer_bytes(channel_, next.owner, tile_.bytes);
+          list_copy({next.row, pushed_row(slot, source, next.i)});
+          count_peer_bytes(channel_, route.via, tile_.bytes);
         }
       }
       if ((n += Block::size()) >= channel_.layout().ranks * choices_) return;
@@ -95,7 +94,11 @@ class DirectCombine {
     }
   }
 
-  // Sorts each token's choices: first this rank's, and then those of the other ranks in turn.
+  JAX_EP_DEVICE static void list_copy(RowCopy copy) {
+    lists().copy[Atomics::increment(&lists().copies) - 1] = copy;
+  }
+
+  // A remote term gets the first row of its message here, since its place is not yet known.
   JAX_EP_DEVICE void list_terms(const Step& step) const {
     const int top_k = routing_.top_k;
     std::byte* slot = step.slot(channel_.own());
@@ -103,27 +106,64 @@ class DirectCombine {
       const int k = divide_small(i, top_k).remainder, choice = tokens_.choice(i, top_k);
       Term term{row_of(channel_.rank(), i), nullptr, call_.weighted ? call_.weights[choice] : 1};
       const int32_t* ranks = routing_.rank_of + choice - k;
-      const int turn = turn_of(ranks[k]);
-      int before = 0;
-      term.is_last_of_its_rank = true;
-      JAX_EP_NO_UNROLL
-      for (int other = 0; other < top_k; ++other) {
-        const int theirs = turn_of(ranks[other]);
-        before += theirs < turn || (theirs == turn && other < k);
-        term.is_last_of_its_rank &= theirs != turn || other <= k;
+      const int place = place_term(channel_, ranks, top_k, k, term);
+      if (!Turn(channel_, ranks[k]).is_owner()) {
+        const Route route = channel_.route(ranks[k]);
+        term.is_remote = channel_.spans_nodes() && route.distance > 0;
+        if (term.is_remote) {
+          const Section inbox = step.inbox(channel_.topology().forwarder_links[route.distance]);
+          term.row = inbox.row(1, message_tile());
+          term.arrived = &inbox.place(i, message_tile());
+        } else {
+          term.row = pushed_row(slot, 0, i);
+          term.arrived = arrived(slot, 0, route.local, i);
+        }
       }
-      if (turn >= 0) {
-        term.row = inbox(slot, i);
-        term.arrived = arrived(slot, turn, i);
-      }
-      lists().terms[i - k + before] = term;
+      lists().terms[i - k + place] = term;
     });
   }
 
-  // Returns the rank if it may push a row, and otherwise -1.
-  JAX_EP_DEVICE int turn_of(int rank) const {
-    if (rank < 0 || rank >= channel_.layout().ranks) return -1;
-    return channel_.route(rank).via == channel_.rank() ? -1 : rank;
+  // Sends each remote source this node's rows of its tokens, and finds this rank's own in the
+  // messages that come. Returns false on a fault.
+  template <class RowOps>
+  JAX_EP_DEVICE bool exchange_messages(const Step& step) const {
+    const Topology& topology = channel_.topology();
+    const Step message{channel_, tokens_, message_tile(), 0, 0};
+    block_for((topology.sources - 1) * choices_, [&](int n) {
+      const auto [remote, i] = divide_small(n, choices_);
+      const std::byte* row = row_in_node(step, 1 + remote, i);
+      if (std::byte* to = message.reserve(1 + remote, i, row != nullptr)) list_copy({row, to});
+    });
+    Block::sync();
+    RowOps::copy_rows(call_, step, lists());
+    message.post_outboxes([&](int link) { return link < topology.sources; });
+    if (!wait_for_messages(channel_, 0)) return false;
+    block_for(choices_, [&](int i) {
+      Term& term = lists().terms[i];
+      if (!term.is_remote) return;
+      const int place = *term.arrived;
+      term.row = place == 0 || place > choices_ ? nullptr : term.row + (place - 1) * tile_.bytes;
+    });
+    Block::sync();
+    return true;
+  }
+
+  // A message has a row for each choice, where that of the usual combine has one for each token.
+  JAX_EP_DEVICE Tile message_tile() const {
+    return {0, choices_, tile_.column, tile_.width, tile_.bytes, /*places_at=*/0};
+  }
+
+  // Returns the row that this node has for a source's choice `i`, or null.
+  JAX_EP_DEVICE const std::byte* row_in_node(const Step& step, int source, int i) const {
+    const Topology& topology = channel_.topology();
+    std::byte* slot = step.slot(channel_.own());
+    const std::byte* own = row_of(topology.source(0, source), i);
+    bool was_pushed = false;
+    JAX_EP_NO_UNROLL
+    for (int local = 0; local < topology.node_size; ++local) {
+      if (local != topology.local) was_pushed |= *arrived(slot, source, local, i) != 0;
+    }
+    return was_pushed ? pushed_row(slot, source, i) : own;
   }
 
   // Returns this rank's row for the channel's choice `i` of `owner`, or null.
@@ -134,12 +174,15 @@ class DirectCombine {
     return call_.rows + (row * call_.width + tile_.column) * size_of(call_.element);
   }
 
-  JAX_EP_DEVICE uint8_t* arrived(std::byte* slot, int rank, int i) const {
-    return reinterpret_cast<uint8_t*>(slot) + rank * choices_ + i;
+  JAX_EP_DEVICE uint8_t* arrived(std::byte* slot, int source, int local, int i) const {
+    const int node_size = channel_.layout().extent.node_size;
+    return reinterpret_cast<uint8_t*>(slot) + (source * node_size + local) * choices_ + i;
   }
-  JAX_EP_DEVICE std::byte* inbox(std::byte* slot, int i) const {
-    const int first = (channel_.layout().ranks * choices_ + kRowAlignment - 1) & -kRowAlignment;
-    return slot + first + i * tile_.bytes;
+  JAX_EP_DEVICE std::byte* pushed_row(std::byte* slot, int source, int i) const {
+    const Extent& extent = channel_.layout().extent;
+    const int arrived_bytes = extent.sources * extent.node_size * choices_;
+    return slot + ((arrived_bytes + kRowAlignment - 1) & -kRowAlignment) +
+           (source * choices_ + i) * tile_.bytes;
   }
 
   const CombineCall& call_;
@@ -161,7 +204,7 @@ JAX_EP_DEVICE void run_direct_combine(const Comm& comm, int index, const Combine
   if (Block::thread() == 0) DirectCombine::lists().copies = 0;
   const auto body = [&] {
     if (!direct.run<RowOps>(first)) return false;
-    channel.advance(1, 0);
+    channel.advance(1, 1);
     return true;
   };
   const bool ok = Block::all(is_claimed) && end_call(channel, body());

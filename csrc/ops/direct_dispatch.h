@@ -31,7 +31,6 @@ class DirectDispatch {
   JAX_EP_DEVICE void prepare() {
     DirectMemory& memory = DirectMemory::get();
     const int ranks = channel_.layout().ranks;
-    if (call_.tiling.slices == 1) prefetch_tokens(call_, tokens_);
     if (plans()) plan.load_position();
     for_each_choice(tokens_, call_.routing.top_k, [&](int j, int choice) {
       const int rank = plans() ? plan.route(j, choice) : call_.routing.rank_of[choice];

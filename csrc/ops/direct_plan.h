@@ -13,9 +13,7 @@ class DirectPlan : public SmallPlanGroups {
  public:
   JAX_EP_DEVICE DirectPlan(const Channel& channel, const ChannelTokens& tokens,
                            const PlanCall& call)
-      : SmallPlanGroups(channel, tokens, call, DirectMemory::get().plan),
-        tokens_(tokens),
-        call_(call) {}
+      : SmallPlanGroups(channel, tokens, call, DirectMemory::get().plan) {}
 
   // Returns the rank of the channel's choice `j`, which has the index `choice` in a [T, K] array.
   JAX_EP_DEVICE int route(int j, int choice) const {
@@ -87,9 +85,6 @@ class DirectPlan : public SmallPlanGroups {
     for (int run = 0; run <= last_run; ++run) count += counts()[run * bins() + bin];
     return count;
   }
-
-  const ChannelTokens& tokens_;
-  const PlanCall& call_;
 };
 
 }  // namespace jax_ep

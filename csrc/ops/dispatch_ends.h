@@ -80,8 +80,7 @@ JAX_EP_DEVICE void close_dispatch(const Channel& channel, const ChannelTokens& t
     zero_excluded(channel, tokens, call);
   }
   if (plans && small.align == 1 && !call.zero_tail) return;  // There is nothing to zero.
-  zero_gaps(call, plans ? plan.gaps() : call.routing.gaps, channel.index(),
-            plans ? small.channels : channel.layout().channels);
+  zero_gaps(call, plans ? plan.gaps() : call.routing.gaps, channel.index(), call.channels);
 }
 
 // Runs a dispatch whose channel has been claimed, unless some thread's `is_claimed` is false.

@@ -52,13 +52,14 @@ JAX_EP_DEVICE const std::byte* own_token(const DispatchCall& call, const Step& s
 
 // Prefetches the channel's first tokens, so that they load while the block prepares.
 JAX_EP_DEVICE void prefetch_tokens(const DispatchCall& call, const ChannelTokens& tokens) {
-  constexpr int kTokens = 8, kBytes = 32 << 10, kLine = 128;
+  constexpr int kTokens = 8, kBytes = 32 << 10;
   const int64_t bytes = call.quantize ? call.width * size_of(call.element) : call.leaf[0].row_bytes;
   // A warp takes each token, and the first and last warps have other loads to start.
   block_for_from_middle(min(tokens.size, kTokens) * kWarp, [&](int n) {
     const std::byte* token = call.leaf[0].x + tokens.token(n / kWarp) * bytes;
     JAX_EP_NO_UNROLL
-    for (int at = n % kWarp * kLine; at < min<int64_t>(bytes, kBytes); at += kWarp * kLine) {
+    for (int at = n % kWarp * kCacheLineBytes; at < min<int64_t>(bytes, kBytes);
+         at += kWarp * kCacheLineBytes) {
       Block::prefetch(token + at);
     }
   });

@@ -18,9 +18,14 @@ struct ReduceStep : Step {
   int first, count;
   int inboxes;
 
-  // Whether the ranks add up their own tokens, and not those that they forward for.
+  // Whether the ranks add up some of their own tokens, and some of those that they forward for.
   JAX_EP_DEVICE bool is_for_owners() const { return first < tile.tokens; }
-  JAX_EP_DEVICE TokenRange tokens_added_here() const { return {first, count, 0, 1}; }
+  JAX_EP_DEVICE bool is_for_forwarders() const { return first + count > tile.tokens; }
+  JAX_EP_DEVICE TokenRange tokens_added_here(bool as_owner) const {
+    const int begin = as_owner ? first : max(first, tile.tokens);
+    const int end = as_owner ? min(first + count, tile.tokens) : first + count;
+    return {begin, end - begin, 0, 1};
+  }
   JAX_EP_DEVICE TokenRange tokens_added_elsewhere() const {
     return {first, count, 1, channel.topology().node_size - 1};
   }
@@ -42,10 +47,12 @@ struct ReduceStep : Step {
   // These give the sums that other ranks have sent for a token, in the order in which they are
   // added: for an owner those of the other nodes, with the farthest first, and then those of this
   // node's ranks. `sent_sum` returns null where there is none.
-  JAX_EP_DEVICE int senders() const { return remote_senders() + channel.topology().node_size; }
+  JAX_EP_DEVICE int senders(bool as_owner) const {
+    return remote_senders(as_owner) + channel.topology().node_size;
+  }
   JAX_EP_DEVICE const std::byte* sent_sum(TokenOfRank token, int sender) const {
     const Topology& topology = channel.topology();
-    const int local = sender - remote_senders();
+    const int local = sender - remote_senders(token.position < tile.tokens);
     if (local < 0) return inbox(topology.forwarder_links[-local]).find(token.i, tile);
     if (local == topology.local) return nullptr;
     std::byte* own = slot(channel.own());
@@ -60,16 +67,16 @@ struct ReduceStep : Step {
   }
 
  private:
-  JAX_EP_DEVICE int remote_senders() const {
-    return channel.spans_nodes() && is_for_owners() ? channel.topology().nodes - 1 : 0;
+  JAX_EP_DEVICE int remote_senders(bool as_owner) const {
+    return channel.spans_nodes() && as_owner ? channel.topology().nodes - 1 : 0;
   }
   JAX_EP_DEVICE Mark* marks(std::byte* slot, TokenOfRank token) const {
-    return reinterpret_cast<Mark*>(slot) + token.position * channel.topology().node_size;
+    return reinterpret_cast<Mark*>(slot) + (token.position - first) * channel.topology().node_size;
   }
   JAX_EP_DEVICE std::byte* inbox_row(std::byte* slot, TokenOfRank token, int inbox) const {
     const int marks_bytes = sizeof(Mark) * count * channel.topology().node_size;
     return slot + ((marks_bytes + kRowAlignment - 1) & -kRowAlignment) +
-           (token.position * inboxes + inbox) * tile.bytes;
+           ((token.position - first) * inboxes + inbox) * tile.bytes;
   }
 };
 
@@ -77,7 +84,8 @@ struct ReduceStep : Step {
 //
 // In one node, each tile is one step. Across nodes, a tile takes some steps for the remote sources'
 // tokens, and some for the owners'. Those come after the next tile's steps for the remote sources,
-// so that the block has work while the messages travel.
+// so that the block has work while the messages travel. If there is only one tile, and a slot has
+// room for all its tokens, a single step serves both kinds.
 class ReduceOrder {
  public:
   JAX_EP_DEVICE ReduceOrder(const Channel& channel, const ChannelTokens& tokens,
@@ -88,6 +96,8 @@ class ReduceOrder {
         tiling_(tiling_in_force(channel, call.tiling)) {
     if (!channel.spans_nodes()) tiling_.tokens = min(tiling_.tokens, call.step_tokens);
     tiles_ = tiling_.size(tokens);
+    is_one_step_ = channel.spans_nodes() && tiles_ == 1 &&
+                   channel.topology().most_sources * tokens.size <= call.step_tokens;
   }
 
   // The place of one step in the order. `first` is as in ReduceStep.
@@ -96,11 +106,11 @@ class ReduceOrder {
   };
 
   JAX_EP_DEVICE int tiles() const { return tiles_; }
-  JAX_EP_DEVICE Position begin() const { return channel_.spans_nodes() ? remote(0) : own(0); }
+  JAX_EP_DEVICE Position begin() const { return has_two_kinds() ? remote(0) : own(0); }
   JAX_EP_DEVICE bool is_end(Position at) const { return at.tile == tiles_; }
 
   JAX_EP_DEVICE Position next(Position at) const {
-    if (!channel_.spans_nodes()) return own(at.tile + 1);
+    if (!has_two_kinds()) return own(at.tile + 1);
     const ReduceStep now = step(at, 0);
     if (!is_last_of_its_kind(now)) return {at.tile, at.first + now.count};
     if (now.is_for_owners()) return at.tile + 2 < tiles_ ? remote(at.tile + 2) : own(at.tile + 1);
@@ -120,12 +130,14 @@ class ReduceOrder {
   }
 
  private:
+  JAX_EP_DEVICE bool has_two_kinds() const { return channel_.spans_nodes() && !is_one_step_; }
   JAX_EP_DEVICE static Position own(int tile) { return {tile, 0}; }
   JAX_EP_DEVICE Position remote(int tile) const {
     return {tile, tiling_.tile(tokens_, tile).tokens};
   }
   JAX_EP_DEVICE int end_of_kind(const Tile& tile, int first) const {
-    return first < tile.tokens ? tile.tokens : channel_.topology().most_sources * tile.tokens;
+    if (first < tile.tokens && !is_one_step_) return tile.tokens;
+    return channel_.topology().most_sources * tile.tokens;
   }
 
   const Channel& channel_;
@@ -133,6 +145,7 @@ class ReduceOrder {
   const CombineCall& call_;
   Tiling tiling_;
   int tiles_;
+  bool is_one_step_;
 };
 
 }  // namespace jax_ep

@@ -13,10 +13,7 @@ namespace jax_ep {
 class SmallPlan : public SmallPlanGroups {
  public:
   JAX_EP_DEVICE SmallPlan(const Channel& channel, const ChannelTokens& tokens, const PlanCall& call)
-      : SmallPlanGroups(channel, tokens, call, memory()),
-        channel_(channel),
-        tokens_(tokens),
-        call_(call) {}
+      : SmallPlanGroups(channel, tokens, call, memory()) {}
 
   // Counts the choices. It uses neither the channel's state nor a buffer, so it can run while the
   // channel is being claimed.
@@ -92,10 +89,6 @@ class SmallPlan : public SmallPlanGroups {
                                : step.source(source).words() + step.array_at(0, top_k);
     return {source, keys[j], row};
   }
-
-  const Channel& channel_;
-  const ChannelTokens& tokens_;
-  const PlanCall& call_;
 };
 
 // Makes a small plan alone. With no dispatch to travel with, its tiles are only headers.

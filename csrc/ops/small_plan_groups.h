@@ -74,6 +74,11 @@ class SmallPlanGroups {
   // Returns this block's own copy of the gaps, because channel 0 may still be writing the plan's.
   JAX_EP_DEVICE const Gap* gaps() const { return memory_.gaps; }
 
+ protected:
+  const Channel& channel_;
+  const ChannelTokens& tokens_;
+  const PlanCall& call_;
+
  private:
   JAX_EP_DEVICE ExpertOffsets offsets() const {
     return {call_, channel_.layout().ranks, 1, memory_.totals, memory_.counts, memory_.gaps};
@@ -95,9 +100,6 @@ class SmallPlanGroups {
     offsets().pad_evenly();
   }
 
-  const Channel& channel_;
-  const ChannelTokens& tokens_;
-  const PlanCall& call_;
   Memory& memory_;
   int needed_ = 0;  // The capacity that the grouped layout would need.
   int32_t position_ = 0, expected_position_ = 0;  // In the mesh.

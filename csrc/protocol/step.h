@@ -28,7 +28,7 @@ struct Section {
 // The tile's token `i` of rank `source`. That is -1 if a neighbour has no such source.
 struct TokenOfRank {
   int source, i;
-  int position;  // Its index among the `TokenRange::count` tokens of the same neighbour.
+  int position;  // Its index among all the tile's tokens that the same neighbour holds.
 };
 
 // Some of a tile's tokens. Each neighbour holds those of its source 0, then those of its source 1,
@@ -40,9 +40,10 @@ struct TokenRange {
   JAX_EP_DEVICE int size() const { return count * neighbours; }
   // Consecutive tokens belong to different neighbours, so that a block uses all the links at once.
   JAX_EP_DEVICE TokenOfRank at(int index, const Tile& tile) const {
-    const auto [position, neighbour] = divide(index, neighbours);
-    const auto [source, i] = Channel::spans_nodes() ? divide(first + position, tile.tokens)
-                                                    : Division{0, first + position};
+    const auto [turn, neighbour] = divide(index, neighbours);
+    const int position = first + turn;
+    const auto [source, i] =
+        Channel::spans_nodes() ? divide(position, tile.tokens) : Division{0, position};
     return {Channel::topology().source(first_neighbour + neighbour, source), i, position};
   }
 };

@@ -25,14 +25,13 @@ inline void launch_plan(const Comm& comm, PlanCall call, backend::Stream stream)
 // Unless `small.channels` is 0, the same launch also makes the small plan `small`.
 inline void launch_dispatch(const Comm& comm, DispatchCall call, PlanCall small,
                             backend::Stream stream) {
-  if (set_direct_tiling(comm.layout, call, small)) {
-    if (small.channels && call.tiling.slices > 1) {
-      small.channels = max(small.channels, call.routing.tokens * call.tiling.slices);
-    }
-    return backend::direct_dispatch(comm, call, small, stream);
+  const bool is_direct = set_direct_tiling(comm.layout, call, small);
+  if (!is_direct) set_tiling(comm.layout, call, small);
+  if (small.channels && call.tiling.slices > 1) {
+    small.channels = max(small.channels, call.routing.tokens * call.tiling.slices);
   }
-  set_tiling(comm.layout, call, small);
-  backend::dispatch(comm, call, small, stream);
+  call.channels = small.channels ? small.channels : comm.layout.channels;
+  (is_direct ? backend::direct_dispatch : backend::dispatch)(comm, call, small, stream);
 }
 
 inline void plan(const Comm& comm, const PlanCall& call, backend::Stream stream) {

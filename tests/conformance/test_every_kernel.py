@@ -15,7 +15,7 @@ from tests.support import oracle
 from tests.support.job import AXIS, Job, from_all
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-# In one node, calls of so few tokens have kernels of their own.
+# Calls of so few tokens have kernels of their own.
 FEW = 3
 # Small integers survive a cast with a power of two for a scale.
 FP8 = jax_ep.Fp8(block=32, scale="pow2")
@@ -107,7 +107,7 @@ def test_every_kernel_is_exact(native_backend):
     if native_backend == "cuda":
         # Each dtype has three dispatches with arithmetic, and all share the two that copy.
         kernels = {"dispatch_direct": 3 * len(DTYPES) + 2, "combine_direct": len(DTYPES)}
-        are_used = {"dispatch_direct": is_one_node, "combine_direct": is_one_node and job.size > 1}
+        are_used = {"dispatch_direct": is_one_node, "combine_direct": job.size > 1}
         for kind, count in kernels.items():
             assert sum(kind in name for name in names) == are_used[kind] * count, names
         # `init` has run the proof of the links. A rank that is alone needs no entry barrier.

@@ -106,6 +106,24 @@ def test_a_token_crosses_to_a_node_once_each_way(backend):
     assert 0 < metadata < 0.05 * pairs * 2 * tokens * hidden * 4
 
 
+@pytest.mark.parametrize(("tokens", "returned"), [(1, 4), (9, 1)])
+def test_few_rows_return_one_by_one_and_more_as_a_sum(backend, tokens, returned):
+    """The rows of nine tokens have more than 512 KiB, which is the most for a direct combine."""
+    hidden, experts = 4096, jax.device_count()
+    job = Job(backend, max_tokens=tokens, hidden=hidden, dtype=np.float32, num_sms=16)
+    x, _, weights = round_trip_inputs(job, tokens, hidden, top_k=4)
+
+    def sent(ids):
+        before = status.bytes_between_nodes()
+        found = job.run(lambda *inputs: round_trip(*inputs, experts), x, ids, weights)
+        job.assert_close(found, dense_round_trip(x, ids, weights))
+        return sum(from_all(status.bytes_between_nodes() - before))
+
+    ids = np.zeros((job.size, tokens, 4), np.int32)  # Every choice is for the first rank.
+    crossings = (job.size - backend.ranks_per_node) * tokens * (1 + returned)
+    assert sent(ids) == sent(ids - 1) + crossings * hidden * 4
+
+
 @pytest.mark.parametrize("tokens", [8, 2000])
 def test_calls_of_every_size_use_every_queue_pair(backend, tokens):
     """On the GPU, NVSHMEM gives channel c the queue pair c modulo their number."""

@@ -11,7 +11,7 @@ from jax_ep._src.tools.bench import profile
 from tests.support import oracle
 from tests.support.job import AXIS, Job, round_trip, round_trip_inputs, send
 
-# A call of at most so many tokens in one node is tuned for latency.
+# A call of at most so many tokens is tuned for latency.
 FEW_TOKENS = 16
 
 

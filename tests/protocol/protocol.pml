@@ -23,12 +23,13 @@
 
 /* A call is a sum of these and its number of tiles. */
 #define PULLED 0      /* A dispatch, a small plan or a maximum. */
-#define PUSHED 8      /* A direct dispatch or combine. It needs one node and one tile. */
+#define PUSHED 8      /* A direct dispatch or combine in one node. It has one tile. */
 #define LARGE_PLAN 16 /* It has one tile. */
 #define WITH_GRADS 32 /* The dispatch returns weight gradients. */
 #define COMBINE 64
 #define WEIGHTED 128  /* The combine scatters its weights first. */
 #define SPLIT 256     /* Its tiles have two tokens, and a step has room for one. */
+#define ONE_STEP 512  /* Its one tile is one step, as in a direct combine across nodes. */
 #define is(flag) (program[call] & (flag))
 
 #ifdef ONE_NODE_SLOT_FEWER
@@ -246,8 +247,9 @@ inline remote(n) { pushed.tile = n; pushed.first = tokens }
 
 inline next() {
   if
-  :: !is_last_of_its_kind(pushed) -> pushed.first++
-  :: is_last_of_its_kind(pushed) && is_for_owners(pushed) ->
+  :: is(ONE_STEP) -> own(1)
+  :: !is(ONE_STEP) && !is_last_of_its_kind(pushed) -> pushed.first++
+  :: !is(ONE_STEP) && is_last_of_its_kind(pushed) && is_for_owners(pushed) ->
      if
      :: spans_nodes && pushed.tile + 2 < tiles -> remote(pushed.tile + 2)
      :: else -> own(pushed.tile + 1)
@@ -284,13 +286,16 @@ inline read_totals(n) {
 inline receive_sums(n) {
   wait_for_node(n);
   if
-  :: is_for_owners(added) -> read_totals(added.tile); read_pushed(n)
+  :: is_for_owners(added) ->
+     when(is(ONE_STEP) && spans_nodes, read_pushed(n); forward_totals(0));
+     read_totals(added.tile);
+     read_pushed(n)
   :: else -> read_pushed(n); forward_totals(added.tile)
   fi
 }
 
 inline reduce_tiles() {
-  if :: spans_nodes -> remote(0) :: else -> own(0) fi;
+  if :: spans_nodes && !is(ONE_STEP) -> remote(0) :: else -> own(0) fi;
   step = 0;
   do
   :: when(pushed.tile < tiles, push(step); signal_node(step));

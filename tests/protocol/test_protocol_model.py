@@ -17,6 +17,7 @@ KINDS = (
     "PULLED + 1",
     "PULLED + WITH_GRADS + 5",
     "COMBINE + 1",
+    "COMBINE + ONE_STEP + 1",
     "COMBINE + 5",
     "COMBINE + WEIGHTED + SPLIT + 2",
 )

@@ -61,6 +61,9 @@ def buffer_bytes(ranks, tokens, channels=CHANNELS):
         (8, 2, 2, 300, 2000),
         # The layout takes only 18 of these channels.
         (8, 1, 32, 70, 40),
+        # The weighted combine is a direct one.
+        (8, 2, 16, 3, 7168),
+        (7, 3, 2, 5, 64),
         # These are the jobs of tests/conformance/test_mock_nic.py.
         (4, 2, 32, 128, 7168),
         (4, 2, 32, 1024, 256),
@@ -109,6 +112,13 @@ def test_a_small_call_is_one_crossing_unless_its_weights_go_first(ranks):
         assert found.latencies_in_a_row == crossings
         assert found.messages == crossings * channels * links
         assert found.posts_in_a_row == crossings * math.ceil(links / messages.WARPS)
+
+
+@pytest.mark.parametrize("ranks", [16, 64])
+def test_the_combine_of_one_token_is_one_crossing_even_with_its_weights(ranks):
+    found = counted(ranks, 1, "combine")
+    assert found.latencies_in_a_row == 1
+    assert found.messages <= 32
 
 
 @at_scale

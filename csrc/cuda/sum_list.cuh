@@ -13,45 +13,70 @@ struct alignas(16) Summand {
   bool was_sent;
 };
 
+template <>
+inline constexpr int kMostEntries<Summand> = 1536;
 using SumList = WorkList<Summand>;
 static_assert(SumList::kEntries >= kMaxTopK + kMaxRanks + 1);
 
 // Adds `count` terms, which is from 1 to kMost, in their order. It loads them all before it adds
-// any, and so waits for the memory's latency only once.
-template <int kMost, class Format, class Segment>
-__device__ __forceinline__ void add_terms(Sum<Segment>& sum, const Segment& segment, Format format,
+// any, and so waits for the memory's latency only once. `Loaded` is Segment or its FullSegment.
+template <int kMost, class Format, class Segment, class Loaded>
+__device__ __forceinline__ void add_terms(Sum<Segment>& sum, const Loaded& segment, Format format,
                                           const Summand* terms, int count) {
   const Summand last = terms[count - 1];
-  Fragment<Format, Segment> loaded;
+  Fragment<Format, Loaded> loaded;
   loaded.load(format, segment, last.row);
   if constexpr (kMost > 1) {
     if (count > 1) add_terms<kMost - 1>(sum, segment, format, terms, count - 1);
+  } else {
+    issue_loads();
   }
   sum.add(loaded, last.weight);
 }
 
-// The registers have room for the segments of so many terms beside their sum.
+// Adds the list's terms from `first` up to `end`, kMost at a time.
+template <int kMost, class Format, class Segment, class Loaded>
+__device__ __forceinline__ void add_in_turns(Sum<Segment>& sum, const Loaded& segment,
+                                             Format format, int first, int end) {
+  JAX_EP_NO_UNROLL
+  for (; first < end; first += kMost) {
+    add_terms<kMost>(sum, segment, format, SumList::get().entries + first, min(end - first, kMost));
+  }
+}
+
+// Starts the list's terms from `first` up to `end` on their way to the L2 cache. A lane takes a
+// line of one of them at a time.
+template <class Format, class Segment>
+__device__ __forceinline__ void prefetch_terms(const Segment& segment, int first, int end) {
+  constexpr int kBytes = sizeof(Fragment<Format, Segment>) * kWarp;
+  constexpr int kLines = kBytes / kCacheLineBytes, kElementBytes = kBytes / Segment::kWidth;
+  const int column = segment.first + lane() % kLines * (kCacheLineBytes / kElementBytes);
+  JAX_EP_NO_UNROLL
+  for (int i = first + lane() / kLines; i < end; i += kWarp / kLines) {
+    const std::byte* row = SumList::get().entries[i].row;
+    if (column < segment.width) Block::prefetch(row + column * kElementBytes);
+  }
+}
+
+// The registers have room for the segments of so many terms beside their sum. With one more, the
+// protocol's state spills, which slows small calls more than it speeds up large ones.
 constexpr int kTermsAtOnce = 3;
 
 // Adds the terms from `first` up to `end`, which all have one format.
 template <class Format, class Segment>
 __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segment, Format format,
                                         int first, int end) {
-  constexpr int kMost = Segment::kRagged || Segment::N == 1 ? 1 : Format::kIsFp8 ? 2 : kTermsAtOnce;
-  if constexpr (kMost == kTermsAtOnce) {
-    // The later terms start on their way to the L2 cache now. A lane takes a line of one of them.
-    constexpr int kLine = 128, kBytes = sizeof(Fragment<Format, Segment>) * kWarp;
-    constexpr int kLines = kBytes / kLine, kElementBytes = kBytes / Segment::kWidth;
-    const int column = segment.first + lane() % kLines * (kLine / kElementBytes);
-    JAX_EP_NO_UNROLL
-    for (int i = first + kMost + lane() / kLines; i < end; i += kWarp / kLines) {
-      const std::byte* row = SumList::get().entries[i].row;
-      if (column < segment.width) Block::prefetch(row + column * kElementBytes);
+  if constexpr (Segment::kRagged || Segment::N == 1) {
+    add_in_turns<1>(sum, segment, format, first, end);
+  } else if constexpr (Format::kIsFp8) {
+    add_in_turns<2>(sum, segment, format, first, end);
+  } else {
+    prefetch_terms<Format>(segment, first + kTermsAtOnce, end);
+    if (segment.is_full()) {
+      add_in_turns<kTermsAtOnce>(sum, FullSegment<Segment>{segment}, format, first, end);
+    } else {
+      add_in_turns<kTermsAtOnce - 1>(sum, segment, format, first, end);
     }
-  }
-  JAX_EP_NO_UNROLL
-  for (; first < end; first += kMost) {
-    add_terms<kMost>(sum, segment, format, SumList::get().entries + first, min(end - first, kMost));
   }
 }
 
