@@ -93,7 +93,7 @@ bool slice_rows_to_fit(Tiling& tiling, const Layout& layout, const CombineCall& 
   if (room < kSmallestSliceBytes) return false;
   cut_rows(tiling, call.width, size_of(call.element), {}, room / kRowAlignment * kRowAlignment);
   tiling.slices = tiling.passes;
-  // The usual combine has two messages for each channel and link, since its weights go first.
+  // Two slices take no more messages than the usual combine, whose weights go first.
   const int channels = call.routing.tokens * tiling.slices;
   return channels <= layout.channels &&
          (tiling.slices <= 2 || channels * layout.extent.links <= kFewMessages);

@@ -123,7 +123,7 @@ struct CombineCall {
   const std::byte* rows;  // [C, width]
   const float* weights;   // [T, K], if weighted.
   // [R, T, K]: every rank's weights, if there are any and other ranks too. They came with the plan,
-  // or else the call `gathers_weights` into this array first.
+  // or else the call `gathers_weights` into this array first. A direct combine needs neither.
   float* weight_of;
   bool gathers_weights;
   const std::byte* addend;  // [T, width], or null.

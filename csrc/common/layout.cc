@@ -60,8 +60,7 @@ class Rings {
  private:
   int tile_tokens() const {
     const int share = ceil_div(layout_.max_tokens, layout_.channels), top_k = layout_.max_top_k;
-    // A direct combine across nodes has a row for each choice. A buffer for few tokens would be too
-    // small for that.
+    // In a direct combine across nodes, a section must hold a row for each of a token's choices.
     const bool needs_more = extent_.nodes > 1 && layout_.max_tokens <= kFewTokens &&
                             top_k * row_bytes_ <= kDirectNetworkBytes;
     return std::min(std::max(share, needs_more ? top_k : 1), kTileTokens);

@@ -17,7 +17,8 @@ __device__ __forceinline__ Cache staging(const Step& step) {
 __device__ __forceinline__ Cache staging(const DirectStep&) { return Cache::kPass; }
 
 // Returns the cache policy for the stores that stage a token. A pushed token is read once, soon
-// after, and then discarded. If it stays in the L2 cache until then, it never reaches the memory.
+// after, so it is marked to stay in the L2 cache. `CopiedRows` then discards it, and so it never
+// reaches the memory.
 __device__ __forceinline__ Cache staging_stores(const Step& step) { return staging(step); }
 __device__ __forceinline__ Cache staging_stores(const DirectStep&) { return Cache::kKeep; }
 

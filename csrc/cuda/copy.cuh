@@ -39,7 +39,7 @@ __device__ __forceinline__ void copy(int access, Arguments... arguments) {
 
 // Drops the whole lines of some bytes from the L2 cache, so that they are not written back. Their
 // contents are then undefined. The whole warp calls it after a copy of at most one segment, which
-// must have been the last read of those bytes. For the memory model it is a write, so the block's
+// must have been the last read of those bytes. For the memory model it is a write, so the channel's
 // next signal orders it before any reuse.
 __device__ __forceinline__ void discard(const std::byte* data, int bytes) {
   static_assert(CopySegment::kWidth <= kWarp * kCacheLineBytes);

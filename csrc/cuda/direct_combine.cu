@@ -42,14 +42,14 @@ struct RowOps {
     for (int first = 0; first < top_k; first += kTerms) {
       // Lane j looks at term j, and tells the whole warp what it found.
       const Term own = lane() < min(kTerms, top_k - first) ? terms[first + lane()] : Term{};
-      const uint8_t has_arrived = own.arrived ? *own.arrived : 1;
-      // A row is loaded before it is known to have arrived, so that the two latencies overlap.
+      const uint8_t was_sent = own.was_sent ? *own.was_sent : 1;
+      // A row is loaded before that byte says whether it counts, so that the latencies overlap.
       Fragment<Row, Segment> rows[kTerms];
 #pragma unroll
       for (int j = 0; j < kTerms; ++j) rows[j].load_or_zero({}, segment, shuffle(own.row, j));
       issue_loads();
       const auto terms_where = [](bool holds) { return __ballot_sync(kAllLanes, holds); };
-      const unsigned counts = terms_where(own.row && has_arrived);
+      const unsigned counts = terms_where(own.row && was_sent);
       const unsigned ends_rank = terms_where(own.is_last_of_its_rank);
       const unsigned rounds_rank = terms_where(own.rank_sum_travels && rounds);
       const unsigned remote = Transport::is_available() ? terms_where(own.is_remote) : 0;

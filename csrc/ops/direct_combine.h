@@ -66,6 +66,7 @@ class DirectCombine {
     signal_node(channel_, 0);
     list_terms(step);  // The last warps do this while the first one signals.
     if (channel_.spans_nodes()) {
+      // The barriers in the signal and in the wait separate these resets from the lists' uses.
       if (Block::thread() == Block::size() / 2) lists().copies = 0;
       step.clear_outboxes();
     }
@@ -83,7 +84,7 @@ class DirectCombine {
       if (const Route route = channel_.route(next.owner); route.via != channel_.rank()) {
         std::byte* slot = step.slot(route.buffer);
         const int source = channel_.spans_nodes() ? route.source_index : 0;
-        *arrived(slot, source, channel_.topology().local, next.i) = next.row != nullptr;
+        *was_sent(slot, source, channel_.topology().local, next.i) = next.row != nullptr;
         if (next.row) {
           list_copy({next.row, pushed_row(slot, source, next.i)});
           count_peer_bytes(channel_, route.via, tile_.bytes);
@@ -98,7 +99,7 @@ class DirectCombine {
     lists().copy[Atomics::increment(&lists().copies) - 1] = copy;
   }
 
-  // A remote term gets the first row of its message here, since its place is not yet known.
+  // A remote term gets the first row of its message. `exchange_messages` later adds its place.
   JAX_EP_DEVICE void list_terms(const Step& step) const {
     const int top_k = routing_.top_k;
     std::byte* slot = step.slot(channel_.own());
@@ -113,10 +114,10 @@ class DirectCombine {
         if (term.is_remote) {
           const Section inbox = step.inbox(channel_.topology().forwarder_links[route.distance]);
           term.row = inbox.row(1, message_tile());
-          term.arrived = &inbox.place(i, message_tile());
+          term.was_sent = &inbox.place(i, message_tile());
         } else {
           term.row = pushed_row(slot, 0, i);
-          term.arrived = arrived(slot, 0, route.local, i);
+          term.was_sent = was_sent(slot, 0, route.local, i);
         }
       }
       lists().terms[i - k + place] = term;
@@ -141,14 +142,14 @@ class DirectCombine {
     block_for(choices_, [&](int i) {
       Term& term = lists().terms[i];
       if (!term.is_remote) return;
-      const int place = *term.arrived;
+      const int place = *term.was_sent;
       term.row = place == 0 || place > choices_ ? nullptr : term.row + (place - 1) * tile_.bytes;
     });
     Block::sync();
     return true;
   }
 
-  // A message has a row for each choice, where that of the usual combine has one for each token.
+  // A message has a row for each choice, so its tile counts each choice as a token.
   JAX_EP_DEVICE Tile message_tile() const {
     return {0, choices_, tile_.column, tile_.width, tile_.bytes, /*places_at=*/0};
   }
@@ -161,7 +162,7 @@ class DirectCombine {
     bool was_pushed = false;
     JAX_EP_NO_UNROLL
     for (int local = 0; local < topology.node_size; ++local) {
-      if (local != topology.local) was_pushed |= *arrived(slot, source, local, i) != 0;
+      if (local != topology.local) was_pushed |= *was_sent(slot, source, local, i) != 0;
     }
     return was_pushed ? pushed_row(slot, source, i) : own;
   }
@@ -174,14 +175,14 @@ class DirectCombine {
     return call_.rows + (row * call_.width + tile_.column) * size_of(call_.element);
   }
 
-  JAX_EP_DEVICE uint8_t* arrived(std::byte* slot, int source, int local, int i) const {
+  JAX_EP_DEVICE uint8_t* was_sent(std::byte* slot, int source, int local, int i) const {
     const int node_size = channel_.layout().extent.node_size;
     return reinterpret_cast<uint8_t*>(slot) + (source * node_size + local) * choices_ + i;
   }
   JAX_EP_DEVICE std::byte* pushed_row(std::byte* slot, int source, int i) const {
     const Extent& extent = channel_.layout().extent;
-    const int arrived_bytes = extent.sources * extent.node_size * choices_;
-    return slot + ((arrived_bytes + kRowAlignment - 1) & -kRowAlignment) +
+    const int marks_bytes = extent.sources * extent.node_size * choices_;
+    return slot + ((marks_bytes + kRowAlignment - 1) & -kRowAlignment) +
            (source * choices_ + i) * tile_.bytes;
   }
 

@@ -3,7 +3,8 @@
 // It is the order of the usual combine: first the owner's own rows, then those of the other nodes
 // with the farthest first, and then those of its neighbours. In another node, the forwarder's rows
 // come before the rest. Each rank's rows are summed apart, as are each other node's, and a sum is
-// rounded if it would have travelled. So both kinds of combine give the same bits.
+// rounded if it would have travelled. So both kinds of combine give the same bits, apart from the
+// sign of a sum that underflows to zero.
 #pragma once
 
 #include "csrc/protocol/channel.h"
@@ -13,8 +14,8 @@ namespace jax_ep {
 // One choice of one of this rank's tokens.
 struct Term {
   const std::byte* row;  // It is null if no rank can have one.
-  // This byte is 0 if the row has not come. The pointer is null for this rank's own rows.
-  const uint8_t* arrived;
+  // This byte is 0 if the choice's rank has no row for it. It is null if that rank is this one.
+  const uint8_t* was_sent;
   float weight;
   bool is_last_of_its_rank, is_last_of_its_node;
   bool rank_sum_travels;  // It does not if that rank is the owner or its forwarder.

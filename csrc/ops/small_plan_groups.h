@@ -45,7 +45,7 @@ class SmallPlanGroups {
   }
 
   // Channel 0 writes the plan's totals, and its arrays that have an entry for each group. It must
-  // come after `size`, and before `close`, once no wait is left that could fail.
+  // come after `size`, and before `close`, once this channel has no wait left that could fail.
   JAX_EP_DEVICE void publish() const {
     if (channel_.index() != 0) return;
     const auto own = [&](int bin, int) { return memory_.own_counts[bin]; };

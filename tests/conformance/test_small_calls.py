@@ -9,7 +9,7 @@ import jax_ep
 from jax_ep._src.runtime import status
 from jax_ep._src.tools.bench import profile
 from tests.support import oracle
-from tests.support.job import AXIS, Job, round_trip, round_trip_inputs, send
+from tests.support.job import AXIS, Job, from_all, round_trip, round_trip_inputs, send
 
 # A call of at most so many tokens is tuned for latency.
 FEW_TOKENS = 16
@@ -101,6 +101,13 @@ def test_a_combine_of_few_tokens_has_the_bits_of_the_usual_one(native_backend, t
         row, wide_row = (oracle.padded(size * width, 16) for size in (2, 4))
         each = [single_rows * row + sums * (wide_row if "wire" in u else row) for u in uses]
         assert status.bytes_between_ranks() - before == sum(each)
+    else:
+        node = np.arange(job.size) // native_backend.ranks_per_node
+        is_remote = wanted.kept & (node[wanted.rank] != node[:, None, None])
+        uses, before = [("weights",)], status.bytes_between_nodes()
+        job.run(combines, rows, few)
+        sent = sum(from_all(status.bytes_between_nodes() - before))
+        assert sent > is_remote.sum() * rows[0, 0].nbytes
 
 
 @pytest.mark.parametrize(("tokens", "fused"), [(1, True), (3, False), (7, True)])

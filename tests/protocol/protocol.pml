@@ -29,7 +29,8 @@
 #define COMBINE 64
 #define WEIGHTED 128  /* The combine scatters its weights first. */
 #define SPLIT 256     /* Its tiles have two tokens, and a step has room for one. */
-#define ONE_STEP 512  /* Its one tile is one step, as in a direct combine across nodes. */
+#define ONE_STEP 512  /* Its one tile is one step. So is that of any direct combine. */
+#define MIXED 1024    /* That holds only in node 0, as it may between unequal nodes. */
 #define is(flag) (program[call] & (flag))
 
 #ifdef ONE_NODE_SLOT_FEWER
@@ -235,21 +236,23 @@ inline run_scatter() {
   advance(tiles, tiles)
 }
 
-/* ---- Combine. A position is that of ReduceOrder, and a step adds up one token. ---- */
+/* ---- Combine. A position is that of ReduceOrder. A step adds up one token, or all. ---- */
 
 typedef Position { byte tile, first }
 #define tokens (is(SPLIT) -> 2 : 1)
 #define is_for_owners(at) (at.first < tokens)
-#define is_last_of_its_kind(at) (at.first + 1 == (is_for_owners(at) -> 1 : most_sources) * tokens)
+#define is_one_step (is(ONE_STEP) || (is(MIXED) && node_of[me] == 0))
+#define is_last_of_its_kind(at) \
+  (is_one_step || at.first + 1 == (is_for_owners(at) -> 1 : most_sources) * tokens)
 
 inline own(n) { pushed.tile = n; pushed.first = 0 }
 inline remote(n) { pushed.tile = n; pushed.first = tokens }
 
 inline next() {
   if
-  :: is(ONE_STEP) -> own(1)
-  :: !is(ONE_STEP) && !is_last_of_its_kind(pushed) -> pushed.first++
-  :: !is(ONE_STEP) && is_last_of_its_kind(pushed) && is_for_owners(pushed) ->
+  :: is_one_step -> own(1)
+  :: !is_last_of_its_kind(pushed) -> pushed.first++
+  :: !is_one_step && is_last_of_its_kind(pushed) && is_for_owners(pushed) ->
      if
      :: spans_nodes && pushed.tile + 2 < tiles -> remote(pushed.tile + 2)
      :: else -> own(pushed.tile + 1)
@@ -287,7 +290,7 @@ inline receive_sums(n) {
   wait_for_node(n);
   if
   :: is_for_owners(added) ->
-     when(is(ONE_STEP) && spans_nodes, read_pushed(n); forward_totals(0));
+     when(is_one_step && spans_nodes, read_pushed(n); forward_totals(0));
      read_totals(added.tile);
      read_pushed(n)
   :: else -> read_pushed(n); forward_totals(added.tile)
@@ -295,7 +298,7 @@ inline receive_sums(n) {
 }
 
 inline reduce_tiles() {
-  if :: spans_nodes && !is(ONE_STEP) -> remote(0) :: else -> own(0) fi;
+  if :: spans_nodes && !is_one_step -> remote(0) :: else -> own(0) fi;
   step = 0;
   do
   :: when(pushed.tile < tiles, push(step); signal_node(step));

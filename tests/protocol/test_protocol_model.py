@@ -18,6 +18,7 @@ KINDS = (
     "PULLED + WITH_GRADS + 5",
     "COMBINE + 1",
     "COMBINE + ONE_STEP + 1",
+    "COMBINE + MIXED + 1",
     "COMBINE + 5",
     "COMBINE + WEIGHTED + SPLIT + 2",
 )
