@@ -126,18 +126,22 @@ struct WeightGradRows {
       const Segment segment(part, step.tile.width);
       Fragment<Row, Segment> x;
       x.load({{}, staging(step)}, segment, token_of(call, step, token));
+      // The loop below waits for each row in turn, so the next ones start on their way earlier.
+      const auto prefetch = [&](int j) {
+        const int column = segment.first + lane() * Segment::kDepth * Segment::N;
+        if (j >= token.size || column >= segment.width) return;
+        const std::byte* row = call.expert_output + row_offset<T>(call, step, token, j);
+        Block::prefetch(row + column * sizeof(T));
+      };
+      const int ahead = looks_ahead(step) ? 3 : 1;
+      JAX_EP_NO_UNROLL
+      for (int j = 1; j < ahead; ++j) prefetch(j);
       JAX_EP_NO_UNROLL
       for (int j = 0; j < token.size; ++j) {
         const int64_t at = row_offset<T>(call, step, token, j);
         Fragment<Row, Segment> output;
         output.load({}, segment, call.expert_output + at);
-        // Only the next row is prefetched, because the rows of all warps would overfill the L2
-        // cache.
-        const int column = segment.first + lane() * Segment::kDepth * Segment::N;
-        if (j + 1 < token.size && column < segment.width) {
-          const std::byte* next = call.expert_output + row_offset<T>(call, step, token, j + 1);
-          Block::prefetch(next + column * sizeof(T));
-        }
+        prefetch(j + ahead);
         x.keep_narrow();
         std::byte* row = call.weighted ? call.leaf[0].rows + at : nullptr;
         const float sum = dot_and_store(segment, x, output, row, token.rows[j].weight);

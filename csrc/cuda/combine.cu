@@ -20,7 +20,8 @@ struct RowOps {
     const bool is_whole =
         access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
     with_segment<N, kSumDepth, Wire::kIsFp8>(is_whole, [&](auto tag) {
-      add_up_items<typename decltype(tag)::Type, Row>(list, step.tile.width, sent, out);
+      add_up_items<typename decltype(tag)::Type, Row>(list, step.tile.width, looks_ahead(step),
+                                                      sent, out);
     });
   }
 

@@ -58,6 +58,27 @@ __device__ __forceinline__ void prefetch_terms(const Segment& segment, int first
   }
 }
 
+// From sm_90 on, one instruction prefetches a whole row.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkPrefetch = true;
+#else
+constexpr bool kHasBulkPrefetch = false;
+#endif
+
+// Starts every `parts`-th of an item's rows, from `part` on, on its way to the L2 cache. The rows
+// must be aligned to whole vectors.
+__device__ __forceinline__ void prefetch_rows(const WorkItem& item, int part, int parts,
+                                              int bytes) {
+  if constexpr (kHasBulkPrefetch) {
+    JAX_EP_NO_UNROLL
+    for (int j = part; j < item.size; j += parts) {
+      const Summand term = SumList::get().entries[item.first + j];
+      if (term.was_sent || lane() != 0) continue;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(term.row), "r"(bytes));
+    }
+  }
+}
+
 // The registers have room for the segments of so many terms beside their sum. With one more, the
 // protocol's state spills, which slows small calls more than it speeds up large ones.
 constexpr int kTermsAtOnce = 3;
@@ -65,13 +86,13 @@ constexpr int kTermsAtOnce = 3;
 // Adds the terms from `first` up to `end`, which all have one format.
 template <class Format, class Segment>
 __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segment, Format format,
-                                        int first, int end) {
+                                        int first, int end, bool are_prefetched) {
   if constexpr (Segment::kRagged || Segment::N == 1) {
     add_in_turns<1>(sum, segment, format, first, end);
   } else if constexpr (Format::kIsFp8) {
     add_in_turns<2>(sum, segment, format, first, end);
   } else {
-    prefetch_terms<Format>(segment, first + kTermsAtOnce, end);
+    if (!are_prefetched) prefetch_terms<Format>(segment, first + kTermsAtOnce, end);
     if (segment.is_full()) {
       add_in_turns<kTermsAtOnce>(sum, FullSegment<Segment>{segment}, format, first, end);
     } else {
@@ -80,26 +101,39 @@ __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segmen
   }
 }
 
-// Writes the sum of each item's terms, of `width` columns, to its `peer` in the format `out`. The
-// terms that were sent have the format `sent`, and the others Row. The whole block calls it.
+// Writes the sum of each item's terms, of `width` columns, to its `peer` in the format `out`.
+// The terms that were sent have the format `sent`, and the others Row. The whole block calls it.
 template <class Segment, class Row, class Sent, class Out>
-__device__ __forceinline__ void add_up_items(SumList& list, int width, Sent sent, Out out) {
+__device__ __forceinline__ void add_up_items(SumList& list, int width, bool prefetches_rows,
+                                             Sent sent, Out out) {
+  constexpr int kElementBytes = sizeof(Fragment<Row, Segment>) * kWarp / Segment::kWidth;
+  constexpr bool kIsAligned = !Segment::kRagged && Segment::N * kElementBytes % kVectorBytes == 0;
   for_each_task(list.size, Segment::count(width), list.tasks_taken, [&](int index, int part) {
+    bool are_prefetched = false;
+    if (kHasBulkPrefetch && kIsAligned && prefetches_rows) {
+      // The warps will come to that item once each has done about one more task.
+      const int parts = Segment::count(opaque(width));
+      const int ahead = divide_small(kWarps + parts - 1, parts).quotient;
+      if (index + ahead < list.size) {
+        prefetch_rows(list.items[index + ahead], part, parts, width * kElementBytes);
+      }
+      are_prefetched = index >= ahead;
+    }
     const WorkItem& item = list.items[index];
     const Segment segment(part, width);
     const int end = item.first + item.size;
     Sum<Segment> sum;
     if constexpr (std::is_same_v<Row, Sent>) {
-      add_run(sum, segment, Row(), item.first, end);
+      add_run(sum, segment, Row(), item.first, end, are_prefetched);
     } else {
       JAX_EP_NO_UNROLL
       for (int first = item.first, next = first; first < end; first = next) {
         const bool was_sent = list.entries[first].was_sent;
         while (next < end && list.entries[next].was_sent == was_sent) ++next;
         if (was_sent) {
-          add_run(sum, segment, sent, first, next);
+          add_run(sum, segment, sent, first, next, false);
         } else {
-          add_run(sum, segment, Row(), first, next);
+          add_run(sum, segment, Row(), first, next, are_prefetched);
         }
       }
     }

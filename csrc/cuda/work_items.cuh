@@ -118,6 +118,13 @@ __device__ __forceinline__ void for_each_batch(const Step& step, TokenRange rang
   }
 }
 
+// Whether the blocks prefetch far ahead, which speeds up a large call on few SMs. The rows that
+// many SMs would prefetch do not fit the L2 cache, and a small call has too little work ahead.
+__device__ __forceinline__ bool looks_ahead(const Step& step) {
+  constexpr int kMostChannels = 32, kLeastTokens = 8;
+  return step.channel.layout().channels <= kMostChannels && step.tokens.size >= kLeastTokens;
+}
+
 // One warp calls `work(index, part)` for each index < `size` and part < `parts`. Warps take these
 // tasks as they become free, by counting in `taken`, which must be 0. The first warp is the last to
 // get a task, because it also sends the block's signals and closes the plan.

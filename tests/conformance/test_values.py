@@ -115,6 +115,14 @@ def test_rows_far_wider_than_the_buffers_take_several_passes(backend, hidden, wi
     job.check_everything(ids, hidden, jnp.bfloat16, wire, fused=wire is None, **options)
 
 
+@pytest.mark.parametrize("wire", [None, np.float32])
+@pytest.mark.parametrize("hidden", [1036, 1040])
+def test_a_call_that_prefetches_whole_rows_takes_rows_of_any_alignment(backend, hidden, wire):
+    """Two channels have many tokens each. With 1036 values, every second row is misaligned."""
+    job = Job(backend, min(4, jax.device_count()), hidden=hidden, num_sms=2)
+    job.check_everything(job.ids(64, 4, 8), hidden, jnp.bfloat16, wire, num_experts=8)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_many_tokens_go_round_the_rings_many_times(backend, fused):
     """A step has at most 255 of a channel's tokens, and a ring at most four slots."""
