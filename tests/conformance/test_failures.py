@@ -198,6 +198,7 @@ def test_calls_from_two_threads_are_right_or_are_reported(native_backend, ranks)
     mine = fault()
     assert (bool(mine) and "reports: rank" not in mine) == has_nan
     if not ranks:
+        from_all()  # A rank that waited out its deadline would be too late for one that did not.
         jax_ep.include()
         job.check_round_trip()
 
