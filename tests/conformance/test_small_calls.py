@@ -85,7 +85,7 @@ def test_a_combine_of_few_tokens_has_the_bits_of_the_usual_one(native_backend, t
     def arguments(given, names):
         return {name: (given | {"wire": jnp.float32})[name] for name in names}
 
-    def combines(rows, given):
+    def combines(rows, given, uses=uses):
         plan = jax_ep.plan(given["ids"], axis_name=AXIS, **options)
         return [jax_ep.combine(rows, plan, **arguments(given, names)) for names in uses]
 
@@ -104,8 +104,8 @@ def test_a_combine_of_few_tokens_has_the_bits_of_the_usual_one(native_backend, t
     else:
         node = np.arange(job.size) // native_backend.ranks_per_node
         is_remote = wanted.kept & (node[wanted.rank] != node[:, None, None])
-        uses, before = [("weights",)], status.bytes_between_nodes()
-        job.run(combines, rows, few)
+        before = status.bytes_between_nodes()
+        job.run(lambda rows, given: combines(rows, given, [("weights",)]), rows, few)
         sent = sum(from_all(status.bytes_between_nodes() - before))
         assert sent > is_remote.sum() * rows[0, 0].nbytes
 

@@ -92,7 +92,7 @@ def _inline(
 
 def widened(arrays: list[Array], *, in_kernel: bool) -> list[Array]:
     """Casts to float32 some arrays that may just have been rounded to 16 bits."""
-    # The barrier makes a kernel round them in pairs, which is much faster than one by one.
+    # Without the barrier, a kernel rounds them one by one, which is slower than in pairs.
     arrays = lax.optimization_barrier(arrays) if in_kernel else arrays
     return [array.astype(jnp.float32) for array in arrays]
 
