@@ -42,7 +42,7 @@ struct RowOps {
     for (int first = 0; first < top_k; first += kTerms) {
       // Lane j looks at term j, and tells the whole warp what it found.
       const Term own = lane() < min(kTerms, top_k - first) ? terms[first + lane()] : Term{};
-      const uint8_t was_sent = own.was_sent ? *own.was_sent : 1;
+      const uint8_t was_sent = own.mark ? *own.mark : 1;
       // A row is loaded before that byte says whether it counts, so that the latencies overlap.
       Fragment<Row, Segment> rows[kTerms];
 #pragma unroll

@@ -18,6 +18,9 @@ inline constexpr int kMostEntries<Summand> = 1536;
 using SumList = WorkList<Summand>;
 static_assert(SumList::kEntries >= kMaxTopK + kMaxRanks + 1);
 
+template <class Format, class Segment>
+constexpr int kElementBytes = sizeof(Fragment<Format, Segment>) * kWarp / Segment::kWidth;
+
 // Adds `count` terms, which is from 1 to kMost, in their order. It loads them all before it adds
 // any, and so waits for the memory's latency only once. `Loaded` is Segment or its FullSegment.
 template <int kMost, class Format, class Segment, class Loaded>
@@ -36,8 +39,8 @@ __device__ __forceinline__ void add_terms(Sum<Segment>& sum, const Loaded& segme
 
 // Adds the list's terms from `first` up to `end`, kMost at a time.
 template <int kMost, class Format, class Segment, class Loaded>
-__device__ __forceinline__ void add_in_turns(Sum<Segment>& sum, const Loaded& segment,
-                                             Format format, int first, int end) {
+__device__ __forceinline__ void add_in_batches(Sum<Segment>& sum, const Loaded& segment,
+                                               Format format, int first, int end) {
   JAX_EP_NO_UNROLL
   for (; first < end; first += kMost) {
     add_terms<kMost>(sum, segment, format, SumList::get().entries + first, min(end - first, kMost));
@@ -48,13 +51,13 @@ __device__ __forceinline__ void add_in_turns(Sum<Segment>& sum, const Loaded& se
 // line of one of them at a time.
 template <class Format, class Segment>
 __device__ __forceinline__ void prefetch_terms(const Segment& segment, int first, int end) {
-  constexpr int kBytes = sizeof(Fragment<Format, Segment>) * kWarp;
-  constexpr int kLines = kBytes / kCacheLineBytes, kElementBytes = kBytes / Segment::kWidth;
-  const int column = segment.first + lane() % kLines * (kCacheLineBytes / kElementBytes);
+  constexpr int kBytes = kElementBytes<Format, Segment>;
+  constexpr int kLines = Segment::kWidth * kBytes / kCacheLineBytes;
+  const int column = segment.first + lane() % kLines * (kCacheLineBytes / kBytes);
   JAX_EP_NO_UNROLL
   for (int i = first + lane() / kLines; i < end; i += kWarp / kLines) {
     const std::byte* row = SumList::get().entries[i].row;
-    if (column < segment.width) Block::prefetch(row + column * kElementBytes);
+    if (column < segment.width) Block::prefetch(row + column * kBytes);
   }
 }
 
@@ -88,15 +91,15 @@ template <class Format, class Segment>
 __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segment, Format format,
                                         int first, int end, bool are_prefetched) {
   if constexpr (Segment::kRagged || Segment::N == 1) {
-    add_in_turns<1>(sum, segment, format, first, end);
+    add_in_batches<1>(sum, segment, format, first, end);
   } else if constexpr (Format::kIsFp8) {
-    add_in_turns<2>(sum, segment, format, first, end);
+    add_in_batches<2>(sum, segment, format, first, end);
   } else {
     if (!are_prefetched) prefetch_terms<Format>(segment, first + kTermsAtOnce, end);
     if (segment.is_full()) {
-      add_in_turns<kTermsAtOnce>(sum, FullSegment<Segment>{segment}, format, first, end);
+      add_in_batches<kTermsAtOnce>(sum, FullSegment<Segment>{segment}, format, first, end);
     } else {
-      add_in_turns<kTermsAtOnce - 1>(sum, segment, format, first, end);
+      add_in_batches<kTermsAtOnce>(sum, segment, format, first, end);
     }
   }
 }
@@ -106,16 +109,17 @@ __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segmen
 template <class Segment, class Row, class Sent, class Out>
 __device__ __forceinline__ void add_up_items(SumList& list, int width, bool prefetches_rows,
                                              Sent sent, Out out) {
-  constexpr int kElementBytes = sizeof(Fragment<Row, Segment>) * kWarp / Segment::kWidth;
-  constexpr bool kIsAligned = !Segment::kRagged && Segment::N * kElementBytes % kVectorBytes == 0;
+  constexpr int kBytes = kElementBytes<Row, Segment>;
+  constexpr bool kIsAligned = !Segment::kRagged && Segment::N * kBytes % kVectorBytes == 0;
   for_each_task(list.size, Segment::count(width), list.tasks_taken, [&](int index, int part) {
     bool are_prefetched = false;
     if (kHasBulkPrefetch && kIsAligned && prefetches_rows) {
-      // The warps will come to that item once each has done about one more task.
+      // With `opaque`, these are worked out in each task. Kept across tasks, they would spill.
       const int parts = Segment::count(opaque(width));
+      // The warps will come to that item once each has done about one more task.
       const int ahead = divide_small(kWarps + parts - 1, parts).quotient;
       if (index + ahead < list.size) {
-        prefetch_rows(list.items[index + ahead], part, parts, width * kElementBytes);
+        prefetch_rows(list.items[index + ahead], part, parts, width * kBytes);
       }
       are_prefetched = index >= ahead;
     }

@@ -74,7 +74,7 @@ struct DirectRowOps {
     for (int i = 0; i < step.tile.tokens; ++i) {
       Values total(step.tile.width), of_node = total, of_rank = total;
       std::for_each_n(lists.terms + i * top_k, top_k, [&](const Term& term) {
-        if (term.row && (!term.was_sent || *term.was_sent)) {
+        if (term.row && (!term.mark || *term.mark)) {
           add_to(of_rank, rows, term.row, term.weight);
         }
         if (!term.is_last_of_its_rank) return;

@@ -46,6 +46,7 @@ JAX_EP_DEVICE bool gather_weights(Channel& channel, const ChannelTokens& tokens,
 // step. Returns false on a fault.
 template <class RowOps>
 JAX_EP_DEVICE bool forward_totals(const CombineCall& call, const ReduceStep& step, bool is_last) {
+  // The remote sources' tokens follow the owner's, so this is the tile's first step that has any.
   if (step.first <= step.tile.tokens) {
     step.clear_outboxes();
     Block::sync();

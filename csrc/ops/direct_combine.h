@@ -5,7 +5,7 @@
 // adds them. Each rank pushes its rows to the owner, or to the owner's forwarder in this node,
 // which sends them on in one message.
 //
-// The call is one step. A slot has a byte for each source, rank of the node and choice, which says
+// The call is one step. A slot has a mark for each source, rank of the node and choice, which says
 // whether that rank has pushed the choice's row. Then it has room for each source's rows.
 //
 // The backend's RowOps moves the rows. Its `copy_rows(call, step, lists)` makes the copies, and its
@@ -84,7 +84,7 @@ class DirectCombine {
       if (const Route route = channel_.route(next.owner); route.via != channel_.rank()) {
         std::byte* slot = step.slot(route.buffer);
         const int source = channel_.spans_nodes() ? route.source_index : 0;
-        *was_sent(slot, source, channel_.topology().local, next.i) = next.row != nullptr;
+        *mark(slot, source, channel_.topology().local, next.i) = next.row != nullptr;
         if (next.row) {
           list_copy({next.row, pushed_row(slot, source, next.i)});
           count_peer_bytes(channel_, route.via, tile_.bytes);
@@ -108,16 +108,16 @@ class DirectCombine {
       Term term{row_of(channel_.rank(), i), nullptr, call_.weighted ? call_.weights[choice] : 1};
       const int32_t* ranks = routing_.rank_of + choice - k;
       const int place = place_term(channel_, ranks, top_k, k, term);
-      if (!Turn(channel_, ranks[k]).is_owner()) {
+      if (!SortKey(channel_, ranks[k]).is_owner()) {
         const Route route = channel_.route(ranks[k]);
         term.is_remote = channel_.spans_nodes() && route.distance > 0;
         if (term.is_remote) {
           const Section inbox = step.inbox(channel_.topology().forwarder_links[route.distance]);
           term.row = inbox.row(1, message_tile());
-          term.was_sent = &inbox.place(i, message_tile());
+          term.mark = &inbox.place(i, message_tile());
         } else {
           term.row = pushed_row(slot, 0, i);
-          term.was_sent = was_sent(slot, 0, route.local, i);
+          term.mark = mark(slot, 0, route.local, i);
         }
       }
       lists().terms[i - k + place] = term;
@@ -142,8 +142,9 @@ class DirectCombine {
     block_for(choices_, [&](int i) {
       Term& term = lists().terms[i];
       if (!term.is_remote) return;
-      const int place = *term.was_sent;
-      term.row = place == 0 || place > choices_ ? nullptr : term.row + (place - 1) * tile_.bytes;
+      const int place = *term.mark;
+      term.row = Section::is_absent(place, message_tile()) ? nullptr
+                                                           : term.row + (place - 1) * tile_.bytes;
     });
     Block::sync();
     return true;
@@ -162,7 +163,7 @@ class DirectCombine {
     bool was_pushed = false;
     JAX_EP_NO_UNROLL
     for (int local = 0; local < topology.node_size; ++local) {
-      if (local != topology.local) was_pushed |= *was_sent(slot, source, local, i) != 0;
+      if (local != topology.local) was_pushed |= *mark(slot, source, local, i) != 0;
     }
     return was_pushed ? pushed_row(slot, source, i) : own;
   }
@@ -175,7 +176,7 @@ class DirectCombine {
     return call_.rows + (row * call_.width + tile_.column) * size_of(call_.element);
   }
 
-  JAX_EP_DEVICE uint8_t* was_sent(std::byte* slot, int source, int local, int i) const {
+  JAX_EP_DEVICE uint8_t* mark(std::byte* slot, int source, int local, int i) const {
     const int node_size = channel_.layout().extent.node_size;
     return reinterpret_cast<uint8_t*>(slot) + (source * node_size + local) * choices_ + i;
   }

@@ -106,11 +106,11 @@ class ReduceOrder {
   };
 
   JAX_EP_DEVICE int tiles() const { return tiles_; }
-  JAX_EP_DEVICE Position begin() const { return has_two_kinds() ? remote(0) : own(0); }
+  JAX_EP_DEVICE Position begin() const { return has_remote_steps() ? remote(0) : own(0); }
   JAX_EP_DEVICE bool is_end(Position at) const { return at.tile == tiles_; }
 
   JAX_EP_DEVICE Position next(Position at) const {
-    if (!has_two_kinds()) return own(at.tile + 1);
+    if (!has_remote_steps()) return own(at.tile + 1);
     const ReduceStep now = step(at, 0);
     if (!is_last_of_its_kind(now)) return {at.tile, at.first + now.count};
     if (now.is_for_owners()) return at.tile + 2 < tiles_ ? remote(at.tile + 2) : own(at.tile + 1);
@@ -130,7 +130,8 @@ class ReduceOrder {
   }
 
  private:
-  JAX_EP_DEVICE bool has_two_kinds() const { return channel_.spans_nodes() && !is_one_step_; }
+  // Whether the remote sources' tokens take other steps than the owners'.
+  JAX_EP_DEVICE bool has_remote_steps() const { return channel_.spans_nodes() && !is_one_step_; }
   JAX_EP_DEVICE static Position own(int tile) { return {tile, 0}; }
   JAX_EP_DEVICE Position remote(int tile) const {
     return {tile, tiling_.tile(tokens_, tile).tokens};

@@ -17,11 +17,16 @@ struct Section {
   JAX_EP_DEVICE std::byte* row(int place, const Tile& tile) const {
     return base + tile.rows_at() + (place - 1) * tile.bytes;
   }
+  // Places count from 1. A place beyond the tile counts as absent, so that no byte that a peer
+  // has sent can lead outside the section.
+  JAX_EP_DEVICE static bool is_absent(int place, const Tile& tile) {
+    return place == 0 || place > tile.tokens;
+  }
   // Returns null if token `i` is absent. Only a message has places; in other sections each token
   // lies at its own index.
   JAX_EP_DEVICE std::byte* find(int i, const Tile& tile) const {
     const int at = place(i, tile);
-    return at == 0 || at > tile.tokens ? nullptr : row(at, tile);
+    return is_absent(at, tile) ? nullptr : row(at, tile);
   }
 };
 
@@ -40,8 +45,8 @@ struct TokenRange {
   JAX_EP_DEVICE int size() const { return count * neighbours; }
   // Consecutive tokens belong to different neighbours, so that a block uses all the links at once.
   JAX_EP_DEVICE TokenOfRank at(int index, const Tile& tile) const {
-    const auto [turn, neighbour] = divide(index, neighbours);
-    const int position = first + turn;
+    const auto [offset, neighbour] = divide(index, neighbours);
+    const int position = first + offset;
     const auto [source, i] =
         Channel::spans_nodes() ? divide(position, tile.tokens) : Division{0, position};
     return {Channel::topology().source(first_neighbour + neighbour, source), i, position};
