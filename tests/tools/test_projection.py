@@ -149,8 +149,9 @@ def test_the_buffer_and_its_spare_stay_small_across_nodes(ranks, most):
 
 
 @pytest.mark.parametrize("channels", [64, 16])
-def test_the_buffer_stays_small_in_one_node_at_40960_tokens(channels):
-    assert buffer_bytes(PER_NODE, 40960, channels) <= 256e6
+@pytest.mark.parametrize("tokens", [40_960, 9_000_000 // SHAPE.top_k])
+def test_the_buffer_stays_small_in_one_node_at_many_tokens(channels, tokens):
+    assert buffer_bytes(PER_NODE, tokens, channels) <= 256e6
 
 
 def test_the_model_has_the_warps_of_a_block():
