@@ -1,5 +1,6 @@
 """Checks and prepares the arguments that `ragged_dot` and `gated_mlp` have in common."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -26,7 +27,8 @@ def checked(name: str, operand: Any, purpose: str) -> Any:
         operand = checks.array(name, operand)
         checks.summable(name, operand, purpose)
         return operand
-    operand = Quantized(*(checks.array(f"{name}.{k}", v) for k, v in operand._asdict().items()))
+    arrays = {k: checks.array(f"{name}.{k}", getattr(operand, k)) for k in ("values", "scales")}
+    operand = dataclasses.replace(operand, **arrays)
     if operand.values.dtype != FP8:
         raise ArgumentTypeError(f"{name}.values has dtype {operand.values.dtype}; pass {FP8}")
     return operand

@@ -20,7 +20,7 @@ def quantize_rows(rows: Array, block: int, pow2: bool = False) -> Quantized:
     return Quantized(*xla_fp8.quantize(rows, spec))
 
 
-def _quantize_tiles(w: Array, fp8: Fp8) -> Quantized:
+def _quantize_tiles(w: Array, fp8: Fp8) -> tuple[Array, Array]:
     block = fp8.block
     padded = pad(w, (1, block, block))
     groups, down, across = len(w), padded.shape[1] // block, padded.shape[2] // block
@@ -28,16 +28,16 @@ def _quantize_tiles(w: Array, fp8: Fp8) -> Quantized:
     values, scales = quantize_rows(tiles.reshape(-1, block**2), block**2, fp8.scale != "float32")
     values = values.reshape(tiles.shape).swapaxes(2, 3).reshape(padded.shape)
     scales = lay_out(scales.reshape(groups, down, across), dataclasses.replace(fp8, layout="row"))
-    return Quantized(cut(values, w.shape), scales)
+    return cut(values, w.shape), scales
 
 
 @jax.jit(static_argnames="fp8")
-def _quantize_sharded(w: Array, fp8: Fp8) -> Quantized:
+def _quantize_sharded(w: Array, fp8: Fp8) -> tuple[Array, Array]:
     """Explicit sharding cannot follow the reshapes. The scales are split over experts only."""
     sharding, quantize = jax.typeof(w).sharding, functools.partial(_quantize_tiles, fp8=fp8)
     if not sharding.mesh.explicit_axes:
         return quantize(w)
-    shardings = Quantized(sharding, sharding.update(spec=jax.P(sharding.spec[0])))
+    shardings = sharding, sharding.update(spec=jax.P(sharding.spec[0]))
     return jax.sharding.auto_axes(quantize, out_sharding=shardings)(w)
 
 
@@ -68,4 +68,4 @@ def quantize_weights(w: Array, fp8: Fp8 = Fp8()) -> Quantized:  # noqa: B008
     if not isinstance(fp8, Fp8):
         raise ArgumentTypeError(f"fp8 is {checks.shown(fp8)}; pass a jax_ep.Fp8")
     values, scales = _quantize_sharded(w, fp8)
-    return Quantized(_transposed_in_memory(values), scales)
+    return Quantized(_transposed_in_memory(values), scales, block=fp8.block)

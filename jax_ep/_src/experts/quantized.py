@@ -1,5 +1,6 @@
 """The grouped matmul of `Quantized` weights, as a primitive that has no derivative."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -153,7 +154,9 @@ def _with_float32_scales(tree: Any) -> Any:
         return isinstance(node, Quantized)
 
     def cast(node: Any) -> Any:
-        return node._replace(scales=node.scales.astype(jnp.float32)) if is_quantized(node) else node
+        if not is_quantized(node):
+            return node
+        return dataclasses.replace(node, scales=node.scales.astype(jnp.float32))
 
     return jax.tree.map(cast, tree, is_leaf=is_quantized)
 
