@@ -27,8 +27,11 @@ def checked(name: str, operand: Any, purpose: str) -> Any:
         operand = checks.array(name, operand)
         checks.summable(name, operand, purpose)
         return operand
-    arrays = {k: checks.array(f"{name}.{k}", getattr(operand, k)) for k in ("values", "scales")}
-    operand = dataclasses.replace(operand, **arrays)
+    operand = dataclasses.replace(
+        operand,
+        values=checks.array(f"{name}.values", operand.values),
+        scales=checks.array(f"{name}.scales", operand.scales),
+    )
     if operand.values.dtype != FP8:
         raise ArgumentTypeError(f"{name}.values has dtype {operand.values.dtype}; pass {FP8}")
     return operand
