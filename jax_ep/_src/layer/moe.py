@@ -13,7 +13,7 @@ from jax_ep._src.backends.base import Array, Tree
 from jax_ep._src.common import checks, compat
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.common.group import AxisName
-from jax_ep._src.fp8 import Fp8
+from jax_ep._src.fp8 import Fp8, require_row_layout
 from jax_ep._src.layer import rank, sharding, tracing
 from jax_ep._src.layer.exchange import Exchange
 from jax_ep._src.layer.tokens import Tokens, checks_vma
@@ -100,6 +100,7 @@ def moe(
     if ids.ndim < 2:
         raise ArgumentError(f"expert_ids has shape {ids.shape}; reshape it to [tokens, choices]")
     operands.require_unswapped(ids, weights)
+    require_row_layout("x", x)
     tokens = Tokens(_arrays("x", x), ids, operands.weights_for(weights, ids.shape))
     params = _arrays("params", params)
     _require_tokens(tokens.x, ids.shape[:-1])

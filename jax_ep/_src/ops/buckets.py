@@ -10,7 +10,7 @@ from jax_ep._src.backends.base import Array, MoveSpec
 from jax_ep._src.common import checks, native
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.common.group import Group
-from jax_ep._src.fp8 import Fp8, Quantized, lay_out
+from jax_ep._src.fp8 import Fp8, Quantized, in_format, require_row_layout
 from jax_ep._src.ops import operands
 
 
@@ -43,7 +43,7 @@ class OutputSpec:
         for (places, fp8), arrays in zip(self.contents, results, strict=True):
             if fp8:
                 values, scales = (array.reshape(*self.leading, array.shape[1]) for array in arrays)
-                leaves[places[0]] = Quantized(values, lay_out(scales, fp8))
+                leaves[places[0]] = in_format(values, scales, fp8)
             else:
                 for place, array in zip(places, arrays, strict=True):
                     leaves[place] = self.forms[place].restore(array, self.leading)
@@ -67,6 +67,7 @@ class FlatArguments:
         spec: MoveSpec,
     ) -> None:
         self._fp8 = _format(wire, quantize, weights)
+        require_row_layout("x", x)
         source = "the expert ids' token count is"
         self._leaves, self._structure = operands.leaves_of("x", x, ids.shape[:1], source)
         factors = operands.weights_by_leaf(self._leaves, operands.weights_for(weights, ids.shape))
