@@ -73,9 +73,8 @@ def matmul(w, rows, plan):
 
 @pytest.mark.parametrize("factor", [1.5, 4])
 def test_all_but_the_first_and_the_last_exchange_run_beside_experts(monkeypatch, factor):
-    monkeypatch.setattr(api, "dispatch_start", numbered("dispatch", api.dispatch_start))
-    start_combine = numbered("combine", api.combine_as_planned_start)
-    monkeypatch.setattr(api, "combine_as_planned_start", start_combine)
+    monkeypatch.setattr(api, "begin_dispatch", numbered("dispatch", api.begin_dispatch))
+    monkeypatch.setattr(api, "begin_combine", numbered("combine", api.begin_combine))
     lowered = lowered_for_gpus(numbered("experts", matmul), chunks=3, capacity_factor=factor)
     # These are the regions of the three dispatches, and of the first two combines.
     forward = [[f"experts{i}" for i in some] for some in ([], [0], [0, 1], [1, 2], [2])]

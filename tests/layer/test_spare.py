@@ -210,7 +210,7 @@ def test_equal_layers_share_one_program():
             x = layer(ids, params, x, weights, lambda *xs: mlp(*xs), spare=1, chunks=2)
         return x
 
-    _, first, second = (e.params["jaxpr"] for e in jax.make_jaxpr(model)(x).eqns)
+    _, first, second = (e.params["jaxpr"] for e in jax.make_jaxpr(model)(x).eqns if e.params)
     assert first is second
 
 

@@ -1,10 +1,12 @@
 """A small layer on global arrays, for one process: through `moe`, and dense."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 import jax_ep
@@ -14,6 +16,12 @@ TOKENS, HIDDEN, INNER, TOP_K = 32, 4, 6, 2
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 quick_jit = functools.partial(jax.jit, compiler_options=QUICK_OPTIONS)
+
+POLICIES = {
+    "nothing": None,
+    "inner": jax.checkpoint_policies.save_only_these_names("inner"),
+    "inner and plan": jax.checkpoint_policies.save_only_these_names("inner", "jax_ep_plan"),
+}
 
 
 def start(shape=(4,), names=(AXIS,), axis_type=AUTO, axis_name=AXIS, **options):
@@ -46,6 +54,18 @@ def dense(ids, params, x, weights):
 def layer(ids, params, x, weights, expert_fn=mlp, **options):
     options = {"axis_name": AXIS, "capacity_factor": 0.75} | options
     return jax_ep.moe(expert_fn, params, x, ids, weights, **options)
+
+
+def unsteady(ids, weights):
+    """A router that gives these the first time, and other ids and weights if it runs again.
+
+    On a GPU, a second run breaks a few ties the other way.
+    """
+    runs = itertools.count()
+    is_repeat = jax.pure_callback(
+        lambda _: np.bool_(next(runs)), jax.ShapeDtypeStruct((), bool), lax.stop_gradient(weights)
+    )
+    return jnp.where(is_repeat, jnp.maximum(ids - 1, 0), ids), weights + is_repeat
 
 
 def differentiated(function, has_aux=False):

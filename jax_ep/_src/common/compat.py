@@ -75,6 +75,14 @@ def register_lowering_in_place(primitive: Any, rule: Callable[..., Sequence[Any]
     mlir.register_lowering(primitive, rule, cacheable=False)
 
 
+def register_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Gives the primitive a rule for the new `jax.checkpoint`, which `jax_remat3` turns on."""
+    if jax.config.values.get("jax_remat3", True):
+        from jax._src.interpreters import remat
+
+        remat.rules[primitive] = rule
+
+
 def module_state(ctx: Any, kind: Callable[[], T]) -> T:
     """One instance of `kind` for the module being lowered, which all its lowering rules share."""
     return ctx.module_context.cached_primitive_lowerings.setdefault(kind, kind())

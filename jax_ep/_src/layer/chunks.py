@@ -13,6 +13,7 @@ from jax_ep._src.common import checks
 from jax_ep._src.common.group import Group
 from jax_ep._src.layer.tokens import Tokens, padded
 from jax_ep._src.ops import api
+from jax_ep._src.ops.pending import unpack
 from jax_ep._src.ops.plan import Plan
 from jax_ep._src.runtime import card
 
@@ -60,11 +61,11 @@ def pipeline(
     """
     first, last, count = chunks[0], chunks[-1], len(chunks)
     if count == 1:
-        rows = api.dispatch(first.x, first.plan, **first.dispatch_options)
+        rows = unpack(_dispatch(first, False))
         output = experts(params, rows, first.plan)
-        return [api.combine_as_planned(output, first.plan, **first.combine_options)]
+        return [unpack(_combine(output, first, False))]
 
-    arriving = [api.dispatch_start(c.x, c.plan, **c.dispatch_options) for c in chunks]
+    arriving = [_dispatch(c, True) for c in chunks]
     # Sharing costs nothing here. In the backward pass it is a sum, which runs beside the exchange.
     leaves, structure = jax.tree.flatten(params)
     shared = [_share(x, count) if x.dtype in checks.FLOATS else [x] * count for x in leaves]
@@ -76,11 +77,19 @@ def pipeline(
             own = jax.tree.unflatten(structure, [each[i] for each in shared])
             output = experts(own, rows, chunk.plan)
         if chunk is not last:
-            leaving.append(
-                api.combine_as_planned_start(output, chunk.plan, **chunk.combine_options)
-            )
+            leaving.append(_combine(output, chunk, True))
     results = [api.combine_finish(pending) for pending in leaving]
-    return [*results, api.combine_as_planned(output, last.plan, **last.combine_options)]
+    return [*results, unpack(_combine(output, last, False))]
+
+
+def _dispatch(chunk: Chunk, overlap: bool) -> Any:
+    options = {"zero_tail": True, "overlap": overlap, **chunk.dispatch_options}
+    return api.begin_dispatch(chunk.x, chunk.plan, **options)
+
+
+def _combine(rows: Array, chunk: Chunk, overlap: bool) -> Any:
+    options = {"zero_tail": True, "overlap": overlap, **chunk.combine_options}
+    return api.begin_combine(rows, chunk.plan, addend=None, as_planned=True, **options)
 
 
 # Under `jit` the rule is the same object in each layer, so equal layers are still seen as equal.

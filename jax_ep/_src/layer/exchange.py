@@ -14,6 +14,7 @@ from jax_ep._src.common.group import Group
 from jax_ep._src.layer import chunks, collectives, plans, rounds, spare, tail, tracing
 from jax_ep._src.layer.tokens import Tokens
 from jax_ep._src.ops import api, operands
+from jax_ep._src.ops.pending import unpack
 from jax_ep._src.ops.plan import Plan
 from jax_ep._src.primitives import planning
 
@@ -95,7 +96,8 @@ class Exchange:
         going, returning = self._options(tokens.weights)
         going |= {"separable": True, "later_weights": returning["weights"]}
         rows, plan = api.send_with_ids(tokens.x, tokens.ids, group, spec, **going)
-        return api.combine_as_planned(experts(params, rows, plan), plan, **returning)
+        returning |= {"zero_tail": True, "addend": None, "overlap": False, "as_planned": True}
+        return unpack(api.begin_combine(experts(params, rows, plan), plan, **returning))
 
     def _one_round(
         self, group: Group, experts: tail.Experts, tokens: Tokens, params: Tree, own: plans.Plans

@@ -83,7 +83,8 @@ def dispatch(
       `x` with each leaf as `[C, ...]`, grouped by local expert; or as `[L, n, ...]` if the plan has
       an `expert_capacity`.
     """
-    return unpack(_dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=False))
+    weights = operands.saved_weights(weights)
+    return unpack(begin_dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=False))
 
 
 def combine(
@@ -112,7 +113,8 @@ def combine(
     Returns:
       `[T, ...]` in the dtype of `rows`.
     """
-    return unpack(_combine(rows, plan, weights, zero_tail, wire, addend, overlap=False))
+    weights = operands.saved_weights(weights)
+    return unpack(begin_combine(rows, plan, weights, zero_tail, wire, addend, overlap=False))
 
 
 def plan_and_dispatch(
@@ -139,7 +141,7 @@ def plan_and_dispatch(
     ids, spec = operands.ids_and_spec(
         expert_ids, group, num_experts, capacity, align, expert_capacity
     )
-    zero_tail = checks.flag("zero_tail", zero_tail)
+    weights, zero_tail = operands.saved_weights(weights), checks.flag("zero_tail", zero_tail)
     return send_with_ids(x, ids, group, spec, weights, wire, quantize, zero_tail)
 
 
@@ -188,7 +190,8 @@ def dispatch_start(
     Returns:
       A pytree, to be given to `dispatch_finish`.
     """
-    return _dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=True)
+    weights = operands.saved_weights(weights)
+    return begin_dispatch(x, plan, weights, zero_tail, wire, quantize, overlap=True)
 
 
 def dispatch_finish(pending: Pending) -> Tree:
@@ -212,7 +215,8 @@ def combine_start(
     Returns:
       A pytree, to be given to `combine_finish`.
     """
-    return _combine(rows, plan, weights, zero_tail, wire, addend, overlap=True)
+    weights = operands.saved_weights(weights)
+    return begin_combine(rows, plan, weights, zero_tail, wire, addend, overlap=True)
 
 
 def combine_finish(pending: Pending) -> Array:
@@ -220,18 +224,10 @@ def combine_finish(pending: Pending) -> Array:
     return finish("combine", pending)
 
 
-def combine_as_planned(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Array:
-    """A `combine` with the weights that the plan was given as its `later_weights`."""
-    return unpack(_combine(rows, plan, weights, True, wire, None, overlap=False, as_planned=True))
-
-
-def combine_as_planned_start(rows: Array, plan: Plan, weights: Array | None, wire: Any) -> Pending:
-    return _combine(rows, plan, weights, True, wire, None, overlap=True, as_planned=True)
-
-
-def _dispatch(
+def begin_dispatch(
     x: Tree, plan: Plan, weights: Any, zero_tail: Any, wire: Any, quantize: Any, overlap: bool
 ) -> Pending:
+    """With `overlap` the result goes to `finish`, and otherwise to `unpack`."""
     group = operands.group_of("dispatch_start" if overlap else "dispatch", plan)
     routing = _routing(plan, group)
     spec = _move_spec(plan, zero_tail, overlap)
@@ -240,7 +236,7 @@ def _dispatch(
     return begin("dispatch", group, output_spec, _send(arguments.buckets, routing, group))
 
 
-def _combine(
+def begin_combine(
     rows: Any,
     plan: Plan,
     weights: Any,
@@ -250,6 +246,7 @@ def _combine(
     overlap: bool,
     as_planned: bool = False,
 ) -> Pending:
+    """Like `begin_dispatch`. `as_planned` says that the weights are the plan's `later_weights`."""
     group = operands.group_of("combine_start" if overlap else "combine", plan)
     routing = _routing(plan, group, with_weights=as_planned)
     rows = checks.array("rows", rows)

@@ -14,6 +14,7 @@ from jax_ep._src.common import checks, compat, native
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.common.group import Group
 from jax_ep._src.ops.plan import Plan
+from jax_ep._src.primitives import saved
 from jax_ep._src.runtime import registry
 
 _TOP_K_ORDER = "lax.top_k returns the weights first"
@@ -85,7 +86,7 @@ def ids_and_spec(
 
 
 def as_ids(expert_ids: Any, experts: int) -> Array:
-    """The ids as int32. An invalid one stays invalid."""
+    """The ids as int32, which a checkpoint saves. An invalid one stays invalid."""
     ids = checks.array("expert_ids", expert_ids)
     if jnp.issubdtype(ids.dtype, jnp.floating):
         raise ArgumentTypeError(
@@ -96,7 +97,7 @@ def as_ids(expert_ids: Any, experts: int) -> Array:
     bounds = jnp.iinfo(checks.integers("expert_ids", ids).dtype)
     if bounds.max > checks.MAX_INDEX:
         ids = jnp.clip(ids, max(bounds.min, -2), experts)
-    return ids.astype(jnp.int32)
+    return saved.always(ids.astype(jnp.int32))
 
 
 def require_unswapped(expert_ids: Any, weights: Any) -> None:
@@ -168,6 +169,11 @@ def weights_for(weights: Any, shape: Sequence[int]) -> Array | None:
             "pass one weight for each id"
         )
     return weights.astype(jnp.float32)
+
+
+def saved_weights(weights: Any) -> Array | None:
+    """The router's weights belong to the routing, so a checkpoint saves them with the ids."""
+    return None if weights is None else saved.always(checks.array("weights", weights))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,6 +60,7 @@ def _batch(
 
 _call_p = Primitive("jax_ep_retraced")
 _call_p.def_impl(_evaluate)
+_call_p.to_lojax = _evaluate  # type: ignore[method-assign]  # `jax_remat3` needs this.
 _call_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals[0], jaxpr.effects))
 mlir.register_lowering(_call_p, mlir.lower_fun(_evaluate, multiple_results=False))
 ad.primitive_jvps[_call_p] = _jvp
