@@ -132,6 +132,10 @@ def every_operation(g, u):
     return (jnp.where(either, size, jnp.tanh(g)) + clamped(g, u)).astype(jnp.float16)
 
 
+def with_truth_values(g, u):
+    return jnp.where(g.astype(bool), jax.nn.relu(u), g.astype(jnp.bfloat16).astype(bool) + u)
+
+
 def mlp_problem(sizes, capacity=200, hidden=24, width=40, biased=()):
     """(rows, gate, up, down, biases) and a cotangent. The pre-activations are exact in bfloat16."""
     rng, count = np.random.default_rng(1), len(sizes)

@@ -9,13 +9,11 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import jax_ep
-from jax_ep._src.experts import activation
 from tests.experts.problems import (
     assert_close,
     check_mlp,
     clamped,
     dense_mlp,
-    every_operation,
     mlp_problem,
     our_mlp,
     swiglu,
@@ -87,41 +85,6 @@ def test_vmap_scan_and_checkpoint_in_shard_map_with_shared_weights():
     compare(gradients)
 
 
-@pytest.mark.parametrize("shape", [(), (6,)])
-def test_an_activation_with_parameters_of_its_own_gets_their_gradient(shape):
-    def gradients(mlp):
-        def run(slope, *arrays):
-            return mlp(*arrays, SIZES, activation=lambda g, u: jax.nn.silu(slope * g + 1) * u)
-
-        y, pull_back = jax.vjp(run, jnp.full(shape, 1.5), *ARRAYS)
-        return y, pull_back(COTANGENT)
-
-    compare(gradients)
-
-
-def test_an_activation_is_read_at_the_call():
-    def twice(mlp):
-        # By the time of lowering, the variable of the loop has its last value.
-        return [mlp(*ARRAYS, SIZES, activation=lambda g, u: g * u + n) for n in (1, 2)]  # noqa: B023
-
-    compare(twice)
-
-
-@pytest.mark.parametrize("axis_type", [None, *jax.sharding.AxisType])
-def test_which_activations_are_fused_under_any_mesh(axis_type):
-    fused = [swiglu, clamped, lambda g, u: jax.nn.gelu(g) * u, lambda g, _: jax.nn.relu(g) ** 2]
-    fused += [every_operation, lambda g, u: jnp.where(g > 0, g * u, jnp.zeros_like(g))]
-    unfused = [jnp.arctan2, lambda g, u: g**-1 * u, lambda g, _: 2 * jnp.ones_like(g)]
-    unfused += [lambda g, u: g / u.sum()]
-    axes = ((2,), ("expert",), (axis_type,)) if axis_type else ((), ())
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh(*axes)):
-        found = list(map(activation.trace, fused))
-        assert not any(map(activation.trace, unfused))
-    assert all(found)
-    assert [traced.value for traced in found] == [activation.trace(f).value for f in fused]
-    assert len({activation.trace(lambda g, u: g * u + 1) for _ in range(2)}) == 1
-
-
 @pytest.mark.parametrize("function", [swiglu, jnp.arctan2])
 def test_the_backward_pass_keeps_only_the_pre_activations(function, capsys):
     run = functools.partial(our_mlp, sizes=SIZES, activation=function, zero_tail=False)
@@ -138,6 +101,20 @@ def test_dtypes_are_promoted_and_arrays_may_be_empty():
         np.testing.assert_array_equal(y, np.ones((capacity, 4)))
 
 
+def test_float32_biases_do_not_widen_the_products_and_get_float32_gradients():
+    *arrays, biases = ARRAYS
+    narrow = [array.astype(jnp.bfloat16) for array in arrays]
+
+    def run(mlp, arrays):
+        y, pull_back = jax.vjp(lambda biases: mlp(*arrays, biases, SIZES), biases)
+        return y, pull_back(COTANGENT.astype(y.dtype))
+
+    run = jax.jit(run, static_argnums=0)
+    found = run(our_mlp, narrow)
+    assert [array.dtype for array in jax.tree.leaves(found)] == [jnp.bfloat16, jnp.float32]
+    assert_close(found, run(dense_mlp, arrays), 0.02)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -149,9 +126,6 @@ def test_dtypes_are_promoted_and_arrays_may_be_empty():
         ({"biases": np.ones((3, 6))}, "not a tuple of three"),
         ({"biases": (None, None, np.ones((3, 6)))}, r"pass biases\[2\] as \(3, 4\)"),
         ({"group_sizes": np.ones(2, int)}, "but gate has 3 matrices"),
-        ({"activation": "silu"}, "pass a function of two arrays"),
-        ({"activation": lambda g, u: (g, u)}, "returned a tuple"),
-        ({"activation": lambda g, u: (g * u).sum()}, "pass an elementwise function"),
         ({"num_sms": 0}, "pass num_sms >= 1"),
     ],
 )

@@ -25,7 +25,7 @@ BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
 
 def test_the_test_has_every_operation_that_may_be_fused():
-    operations = activation.trace(every_operation).derivatives.operations
+    operations = activation.trace(every_operation, (8, 8)).derivatives.operations
     derived = {"add_any", "one_minus_square"}
     assert {o.primitive.name for o in operations} >= activation._FUSABLE - derived
 
@@ -54,6 +54,13 @@ def test_the_mlp_and_its_gradients_lower_to_kernels_alone(lower_for):
     arguments = jax.tree.map(BFLOAT16.type, problems.mlp_problem([3, 4], 19, biased=(0, 2)))
     text, warned = lower_for(H100, run, *arguments)
     assert (text.count("custom_call @mosaic_gpu"), warned) == (4, [])
+
+
+def test_float32_biases_and_a_cast_to_bool_keep_the_fused_kernels(lower_for):
+    (*arrays, biases), _ = problems.mlp_problem([3, 4], 19, biased=(0, 1, 2))
+    run = functools.partial(problems.our_mlp, activation=problems.with_truth_values)
+    text, warned = lower_for(H100, run, *map(BFLOAT16.type, arrays), biases, np.int32([3, 4]))
+    assert (text.count("custom_call @mosaic_gpu"), warned) == (2, [])
 
 
 @pytest.mark.usefixtures("with_and_without_x64")
@@ -135,7 +142,7 @@ def test_the_fused_passes_match_the_plain_ones_in_the_interpreter():
     )
     call, inputs = Call(Form.Y, BFLOAT16), mlp.Inputs(*arrays, *biases)
     wanted = (True, True) + (False,) * 5
-    spec = mlp.Spec(call, activation.trace(problems.clamped), keep=True, wanted=wanted)
+    spec = mlp.Spec(call, activation.trace(problems.clamped, (80, 40)), keep=True, wanted=wanted)
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(blocks):
@@ -166,7 +173,7 @@ def test_the_fp8_kernel_casts_the_hidden_rows_by_the_rule_in_the_interpreter(mon
     (*arrays, biases), _ = problems.mlp_problem(sizes, 80, 128, 256, biased=(0, 2))
     rows, gate, up, down = (problems.in_fp8(a, seed=i)[0] for i, a in enumerate(arrays))
     layers = [Layer([gate, up], biases[:2]), Layer([down], biases[2:])]
-    static = Call(Form.Y, BFLOAT16), activation.trace(problems.swiglu).value
+    static = Call(Form.Y, BFLOAT16), activation.trace(problems.swiglu, (80, 256)).value
 
     def run(platform):
         multiply = functools.partial(quantized._multiply, *static, platform)
@@ -201,6 +208,7 @@ CHECKS = {
         BFLOAT16, (203, 100, 200), (0, 1, 2), activation=problems.clamped, num_sms=3
     ),
     "mlp-every-operation": lambda: problems.check_mlp(jnp.float16, activation=every_operation),
+    "mlp-truth-values": lambda: problems.check_mlp(BFLOAT16, activation=problems.with_truth_values),
     "fp8": lambda: problems.check_fp8_product(**LARGE | {"shape": (3300, 640, 704)}),
     "fp8-mlp-fused": lambda: problems.check_fp8_mlp(
         (3300, 640, 384), (0, 1, 2), LARGE["every"], problems.clamped

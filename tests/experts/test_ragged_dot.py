@@ -153,7 +153,11 @@ def test_hopper_gets_three_kernels_for_any_shape(lower_products):
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "reason"),
-    [(H100, jnp.float32, "not float32"), (choice.Gpu("A100", 8, 108), jnp.bfloat16, "unlike A100")],
+    [
+        (H100, jnp.float32, "not float32"),
+        (choice.Gpu("A100", 8, 108), jnp.bfloat16, "unlike A100"),
+        (choice.Gpu("B200", 10, 148), jnp.bfloat16, "unlike B200"),  # JAX's kernel has a race.
+    ],
 )
 def test_a_gpu_that_falls_back_says_why_once(lower_products, gpu, dtype, reason):
     assert lower_products(gpu, dtype, implementation="lax")[1] == []
@@ -161,19 +165,6 @@ def test_a_gpu_that_falls_back_says_why_once(lower_products, gpu, dtype, reason)
     assert reason in warning and "tokamax cannot be imported" in warning
     assert "mosaic_gpu" not in text
     assert lower_products(gpu, dtype, zero_tail=False)[1] == []
-
-
-def test_blackwell_falls_back_for_the_gradient_of_w_alone(lower_products, monkeypatch):
-    forms = []
-
-    def blackwell(form, *operands):
-        forms.append(form)
-        return jax.lax.ragged_dot_general(*operands, form.dimensions)
-
-    monkeypatch.setattr("jax_ep._src.experts.blackwell.product", blackwell)
-    _, [warning] = lower_products(choice.Gpu("B200", 10, 148), jnp.bfloat16)
-    assert set(forms) == {Form.Y, Form.X}
-    assert "gradient of w on Blackwell" in warning
 
 
 def test_tokamax_may_not_fall_back_in_silence(lower_products, monkeypatch):

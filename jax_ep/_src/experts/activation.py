@@ -1,11 +1,13 @@
 """The user's activation, traced once into a list of elementwise operations.
 
 The list can be run on arrays of any shape, inside a kernel too. Equal functions give equal lists,
-so a new closure compiles nothing anew.
+so a new closure compiles nothing anew. A list holds only operations whose derivatives are JAX's
+own, so its derivatives of every order and mode are those of the function.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jax_ep._src.common.errors import ArgumentError
+from jax_ep._src.common import checks
+from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
+
+Function = Callable[[Array, Array], Array]
 
 # Pallas lowers each of these, on every supported version of JAX that has it.
 _FUSABLE = (
@@ -21,12 +26,13 @@ _FUSABLE = (
     | {"exp", "integer_pow", "log", "logistic", "one_minus_square", "rsqrt", "square", "tanh"}
     | {"and", "convert_element_type", "eq", "ge", "gt", "le", "lt", "ne", "not", "or", "select_n"}
 )
-# Under a mesh, JAX puts these into derivatives. They leave a scalar as it is.
-_IDENTITIES = frozenset(("reduce_sum", "reshard"))
-_CALLS = frozenset(("jit", "custom_jvp_call", "custom_vjp_call"))
+# These change no element. An array that grows by a broadcast never gets its shape back.
+_IDENTITIES = frozenset(("broadcast_in_dim", "reshard"))
 _DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(bool))
 # A model's activation often ends with a cast to one of these.
 _NARROW = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+# `max(x, 0)` with the derivative of `jax.nn.relu`, which is 0 at 0.
+_RELU = core.Primitive("relu")
 
 
 class _Unfusable(Exception):
@@ -45,6 +51,33 @@ class _Operation(NamedTuple):
     operands: tuple[int | _Constant, ...]
 
 
+def _swiglu(g: Array, u: Array) -> Array:
+    return jax.nn.silu(g) * u
+
+
+def checked(function: Any) -> Function:
+    """Refuses a function such as `leaky_relu(x, negative_slope=0.01)`, which `u` would fit."""
+    if function is None:
+        return _swiglu
+    cure = "pass a function of two arrays, such as lambda g, u: jax.nn.gelu(g) * u"
+    if not callable(function):
+        raise ArgumentTypeError(f"activation is {checks.shown(function)}; {cure}")
+    # A wrapper that names its own arguments may take other ones than the function that it wraps.
+    signature = inspect.signature(function, follow_wrapped=not _names_its_arguments(function))
+    parameters = [p for p in signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
+    required = sum(parameter.default is parameter.empty for parameter in parameters)
+    if required != 2 and all(p.kind != p.VAR_POSITIONAL for p in parameters):
+        shown = ", ".join(p.name + "=..." * (p.default is not p.empty) for p in parameters)
+        raise ArgumentTypeError(
+            f"activation takes the arguments ({shown}), but it is given both g and u; {cure}"
+        )
+    return function
+
+
+def _names_its_arguments(function: Any) -> bool:
+    return inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_VARARGS
+
+
 def _is_fusable(equation: Any) -> bool:
     name = equation.primitive.name
     if name == "integer_pow" and equation.params["y"] < 2:  # Not every Pallas has these powers.
@@ -53,9 +86,24 @@ def _is_fusable(equation: Any) -> bool:
     return name in _FUSABLE and equation.outvars[0].aval.dtype in dtypes
 
 
-def _inline(
-    closed: Any, arguments: Sequence[Any], operations: list[_Operation], skipped: Collection[str]
-) -> list[Any]:
+def _is_relu(equation: Any) -> bool:
+    """Whether a call with a custom derivative has the body and the rule of `jax.nn.relu`."""
+    if equation.primitive.name != "custom_jvp_call" or len(equation.invars) != 1:
+        return False
+    argument, primitive = equation.invars[0].aval, equation.primitive
+    [relu] = jax.make_jaxpr(jax.nn.relu)(argument).eqns
+
+    def rule(call: Any) -> str:
+        def run(x: Array) -> Any:
+            return primitive.bind(x, **primitive.get_bind_params(call.params))
+
+        return str(jax.make_jaxpr(lambda x, dot: jax.jvp(run, (x,), (dot,)))(argument, argument))
+
+    bodies = {str(call.params["call_jaxpr"]) for call in (equation, relu)}
+    return len(bodies) == 1 and rule(equation) == rule(relu)
+
+
+def _inline(closed: Any, arguments: Sequence[Any], operations: list[_Operation]) -> list[Any]:
     """Appends the equations of a closed jaxpr to `operations`, and returns its results."""
     if closed.consts:
         raise _Unfusable
@@ -63,29 +111,36 @@ def _inline(
 
     def read(atom: Any) -> int | _Constant:
         aval = atom.aval
-        if isinstance(atom, core.Literal):
-            return _Constant(float(atom.val), jax.dtypes.canonicalize_dtype(aval.dtype))
-        return values[atom]
+        if not isinstance(atom, core.Literal):
+            return values[atom]
+        if aval.shape:
+            raise _Unfusable
+        return _Constant(float(atom.val), jax.dtypes.canonicalize_dtype(aval.dtype))
+
+    def append(primitive: core.Primitive, *operands: Any, **params: Any) -> list[Any]:
+        operations.append(_Operation(primitive, tuple(params.items()), operands))
+        return [len(operations) + 1]
 
     for equation in closed.jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
-        operands = tuple(map(read, equation.invars))
+        operands, cast_to = tuple(map(read, equation.invars)), params.get("new_dtype")
         results: list[Any]
-        if name in _CALLS:
-            called = params.get("jaxpr") or params["call_jaxpr"]
-            results = _inline(called, operands, operations, skipped)
-        elif name in skipped:
+        if name == "jit":
+            results = _inline(params["jaxpr"], operands, operations)
+        elif name in _IDENTITIES:
             results = list(operands)
+        elif _is_relu(equation):
+            results = append(_RELU, *operands)
         elif not _is_fusable(equation):
             raise _Unfusable
-        elif name == "convert_element_type" and isinstance(operands[0], _Constant):
-            dtype = params["new_dtype"]
-            results = [_Constant(float(dtype.type(operands[0].value)), dtype)]
+        elif cast_to is not None and isinstance(operands[0], _Constant):
+            results = [_Constant(float(cast_to.type(operands[0].value)), cast_to)]
+        elif cast_to == jnp.bool_:  # Pallas has no such cast.
+            results = append(lax.ne_p, *operands, _Constant(0, equation.invars[0].aval.dtype))
+        elif name == "add_any":  # Pallas does not know the addition that derivatives use.
+            results = append(lax.add_p, *operands)
         else:
-            # Pallas does not know the addition that derivatives use.
-            primitive = lax.add_p if name == "add_any" else equation.primitive
-            operations.append(_Operation(primitive, tuple(params.items()), operands))
-            results = [len(operations) + 1]
+            results = append(equation.primitive, *operands, **params)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in closed.jaxpr.outvars]
 
@@ -109,10 +164,10 @@ class Program:
     results: tuple[int | _Constant, ...]
 
     @classmethod
-    def trace(cls, function: Callable[..., Any], skipped: Collection[str] = ()) -> "Program":
-        scalar = jax.ShapeDtypeStruct((), jnp.float32)
+    def trace(cls, function: Callable[..., Any], shape: tuple[int, ...]) -> "Program":
+        array = jax.ShapeDtypeStruct(shape, jnp.float32)
         operations: list[_Operation] = []
-        results = _inline(jax.make_jaxpr(function)(scalar, scalar), (0, 1), operations, skipped)
+        results = _inline(jax.make_jaxpr(function)(array, array), (0, 1), operations)
         return cls(tuple(operations), tuple(results))
 
     def is_constant(self) -> bool:
@@ -132,10 +187,14 @@ class Program:
             return jnp.full_like(values[0], operand.value, operand.dtype)
 
         for primitive, params, operands in self.operations:
-            if in_kernel and primitive is lax.logistic_p:
-                values.append(_fast_logistic(read(operands[0])))
+            arrays = list(map(read, operands))
+            if primitive is _RELU:
+                [x] = arrays
+                values.append(lax.max(x, jnp.zeros_like(x)) if in_kernel else jax.nn.relu(x))
+            elif in_kernel and primitive is lax.logistic_p:
+                values.append(_fast_logistic(*arrays))
             else:
-                values.append(primitive.bind(*map(read, operands), **dict(params)))
+                values.append(primitive.bind(*arrays, **dict(params)))
         return [read(result) for result in self.results]
 
 
@@ -145,26 +204,38 @@ class Activation(NamedTuple):
     derivatives: Program
 
 
-def trace(function: Callable[[Array, Array], Array]) -> Activation | None:
-    """It is None if the function closes over arrays, or has an operation that no kernel can run."""
+def apply(function: Function, g: Array, u: Array) -> Array:
+    """Calls the user's function, and checks what it returns."""
+    result = function(g, u)
+    if not isinstance(result, jax.Array):
+        raise ArgumentError(
+            f"activation returned a {type(result).__name__}; pass an elementwise function of "
+            "two arrays that returns one array"
+        )
+    if result.shape != g.shape:
+        raise ArgumentError(
+            f"activation returned shape {result.shape} for arrays of shape {g.shape}; pass an "
+            "elementwise function"
+        )
+    return result
+
+
+def trace(function: Function, shape: tuple[int, ...]) -> Activation | None:
+    """The function on arrays of that shape, or None if it must run as a pass of its own.
+
+    It must if it closes over arrays, has a custom derivative, or has an operation that is not
+    elementwise or that no kernel can run.
+    """
 
     def value(g: Array, u: Array) -> Array:
-        result = function(g, u)
-        if not isinstance(result, jax.Array):
-            raise ArgumentError(
-                f"activation returned a {type(result).__name__}; pass an elementwise function of "
-                "two arrays that returns one array"
-            )
-        if result.shape:
-            raise _Unfusable
-        return result.astype(jnp.float32)
+        return apply(function, g, u).astype(jnp.float32)
+
+    def derivatives(g: Array, u: Array) -> tuple[Array, Any]:
+        h, pull_back = jax.vjp(value, g, u)
+        return h, pull_back(jnp.ones_like(h))
 
     try:
-        # A sum in the function itself is no identity, since its real arguments are not scalars.
-        programs = (
-            Program.trace(value),
-            Program.trace(jax.value_and_grad(value, (0, 1)), _IDENTITIES),
-        )
+        programs = Program.trace(value, shape), Program.trace(derivatives, shape)
     except _Unfusable:
         return None
     # In a kernel, a constant has no layout in the registers, and so cannot be stored.

@@ -17,7 +17,7 @@ from jax_ep._src.runtime import card
 from jax_ep._src.runtime.card import Gpu
 
 IMPLEMENTATIONS = ("auto", "pallas", "tokamax", "lax")
-HOPPER, _BLACKWELL = 9, 10
+HOPPER = 9
 # The dtypes that the Pallas kernels take, and the dot algorithm that they amount to for each.
 _ALGORITHMS = {
     jnp.dtype(jnp.bfloat16): lax.DotAlgorithmPreset.BF16_BF16_F32,
@@ -53,27 +53,21 @@ def hopper_blocks(call: Call, gpu: Gpu | None, dtype: Any) -> int | None:
 
 
 def _with_pallas(call: Call, gpu: Gpu | None, left: Array, right: Array, sizes: Array) -> Array:
-    if gpu is None or gpu.generation not in (HOPPER, _BLACKWELL):
+    # JAX's own kernel for Blackwell has a race: of the two blocks that share a tile, the first may
+    # overwrite the accumulator while the second still reads it.
+    if gpu is None or gpu.generation != HOPPER:
         where = gpu.name if gpu else "this platform"
-        raise _Unfit(f"the Pallas kernels need compute capability 9 or 10, unlike {where}")
+        raise _Unfit(f"the Pallas kernels need compute capability 9, unlike {where}")
     if left.dtype not in _ALGORITHMS:
         raise _Unfit(f"the Pallas kernels take bfloat16 or float16, not {left.dtype}")
-    if not _pallas_takes(call, left.dtype):
+    if not (blocks := hopper_blocks(call, gpu, left.dtype)):
         raise _Unfit(f"the Pallas kernels do not compute {call.precision}")
-    if blocks := hopper_blocks(call, gpu, left.dtype):
-        from jax_ep._src.experts.hopper import rows, weight_gradient
+    from jax_ep._src.experts.hopper import rows, weight_gradient
 
-        if call.form is Form.W:
-            return weight_gradient.multiply(left, right, sizes, dtype=call.dtype, blocks=blocks)
-        operands = rows.Operands([(left, [right])])
-        return rows.multiply(call.form, operands, sizes, dtype=call.dtype, blocks=blocks)[0]
     if call.form is Form.W:
-        raise _Unfit("JAX has no Pallas kernel for the gradient of w on Blackwell")
-    if call.dtype != left.dtype:
-        raise _Unfit(f"JAX's Pallas kernel for Blackwell gives {left.dtype}, not {call.dtype}")
-    from jax_ep._src.experts import blackwell
-
-    return blackwell.product(call.form, left, right, sizes)
+        return weight_gradient.multiply(left, right, sizes, dtype=call.dtype, blocks=blocks)
+    operands = rows.Operands([(left, [right])])
+    return rows.multiply(call.form, operands, sizes, dtype=call.dtype, blocks=blocks)[0]
 
 
 def _masked(function: Callable[..., Array], call: Call, *operands: Array) -> Array:
@@ -133,10 +127,9 @@ def multiply(call: Call, platform: str, *operands: Array) -> Array:
             raise refusal(call, str(reason)) from None
     if gpu is not None and call.implementation == "auto":
         reasons = []
-        # On Blackwell, JAX's kernel takes as long for the tail as for rows.
-        for name in ("pallas", "tokamax") if gpu.generation == HOPPER else ("tokamax", "pallas"):
+        for implementation in _BY_NAME.values():
             try:
-                return _BY_NAME[name](call, gpu, *operands)
+                return implementation(call, gpu, *operands)
             except _Unfit as reason:
                 reasons.append(str(reason))
         warn_once(", and ".join(reasons))

@@ -20,10 +20,6 @@ from jax_ep._src.fp8 import Quantized
 _NAMES = ("rows", "gate", "up", "down", "biases[0]", "biases[1]", "biases[2]")
 
 
-def _swiglu(g: Array, u: Array) -> Array:
-    return jax.nn.silu(g) * u
-
-
 def _checked(arrays: Sequence[Any], biases: Any) -> Inputs:
     biases = (None,) * 3 if biases is None else biases
     if not isinstance(biases, tuple | list) or len(biases) != 3:
@@ -48,18 +44,18 @@ def _checked(arrays: Sequence[Any], biases: Any) -> Inputs:
     return Inputs(*matrices, *vectors)
 
 
-def _activate(activation: Callable[..., Array], sizes: Array, g: Array, u: Array) -> Array:
+def _traced(activation: activations.Function, x: Inputs) -> activations.Activation | None:
+    shape = len(operands.values(x.rows)), operands.values(x.gate).shape[2]
+    return activations.trace(activation, shape)
+
+
+def _activate(activation: activations.Function, sizes: Array, g: Array, u: Array) -> Array:
     """Zeros in the tails keep NaN from the gradients of whatever the function closes over."""
-    h = activation(*(without_tail(array, sizes).astype(jnp.float32) for array in (g, u)))
-    if jnp.shape(h) != g.shape:
-        raise ArgumentError(
-            f"activation returned shape {jnp.shape(h)} for arrays of shape {g.shape}; pass an "
-            "elementwise function"
-        )
-    return without_tail(h.astype(g.dtype), sizes)
+    arrays = (without_tail(array, sizes).astype(jnp.float32) for array in (g, u))
+    return without_tail(activations.apply(activation, *arrays).astype(g.dtype), sizes)
 
 
-def _unfused(call: Call, activation: Callable[..., Array], sizes: Array, x: Inputs) -> Array:
+def _unfused(call: Call, activation: activations.Function, sizes: Array, x: Inputs) -> Array:
     @jax.checkpoint
     def project_down(g: Array, u: Array) -> Array:
         arrays = _activate(activation, sizes, g, u), x.down, x.down_bias, sizes
@@ -72,10 +68,10 @@ def _unfused(call: Call, activation: Callable[..., Array], sizes: Array, x: Inpu
     return matmuls.finish(project_down(g, matmuls.affine(rows, [(rows, x.up)], x.up_bias)))
 
 
-def _in_fp8(call: Call, activation: Callable[..., Array], sizes: Array, x: Inputs) -> Array:
+def _in_fp8(call: Call, activation: activations.Function, sizes: Array, x: Inputs) -> Array:
     both = Layer([x.gate, x.up], [x.gate_bias, x.up_bias])
     down = Layer([x.down], [x.down_bias])
-    if traced := activations.trace(activation):
+    if traced := _traced(activation, x):
         return quantized.product(call, x.rows, [both, down], sizes, traced.value)
     inner, pairs = dataclasses.replace(call, zero_tail=False), zip(*both, strict=True)
     g, u = (quantized.product(inner, x.rows, [Layer([w], [bias])], sizes) for w, bias in pairs)
@@ -111,27 +107,22 @@ def gated_mlp(
         `moe(chunks=n)` those that the exchange leaves.
 
     Returns:
-      `[C, H]`, in the dtype that the arrays promote to. With `Quantized` weights it is that of
-      `rows`, or bfloat16 if they are `Quantized` too.
+      `[C, H]`, in the dtype that `rows` and the matrices promote to, to which the biases are cast.
+      With `Quantized` weights it is that of `rows`, or bfloat16 if they are `Quantized` too.
     """
     x = _checked((rows, gate, up, down), biases)
     sizes = operands.sizes_within(
         group_sizes, operands.values(x.rows), operands.values(x.gate), "gate"
     )
-    activation = _swiglu if activation is None else activation
-    if not callable(activation):
-        raise ArgumentTypeError(
-            f"activation is {checks.shown(activation)}; pass a function of two arrays, such as "
-            "lambda g, u: jax.nn.gelu(g) * u"
-        )
+    activation = activations.checked(activation)
     in_fp8 = quantized.check(x.rows, {"gate": x.gate, "up": x.up, "down": x.down})
-    dtype = quantized.result_dtype(x.rows) if in_fp8 else jnp.result_type(*jax.tree.leaves(x))
+    dtype = quantized.result_dtype(x.rows) if in_fp8 else jnp.result_type(*x[:4])
     options = operands.options(zero_tail, num_sms)
     call = Call(Form.Y, dtype, operands.resolve_precision(None), **options)
     if in_fp8:
         return _in_fp8(call, activation, sizes, x)
     sizes, x = operands.varying_alike((sizes, jax.tree.map(lambda a: a.astype(dtype), x)))
-    traced = activations.trace(activation)
+    traced = _traced(activation, x)
     if traced is None or x.rows.size == 0 or x.gate.size == 0:
         return _unfused(call, activation, sizes, x)
     return mlp.forward(call, traced, sizes, x)
