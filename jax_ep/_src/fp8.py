@@ -131,3 +131,13 @@ def lay_out(scales: jax.Array, fp8: Fp8) -> jax.Array:
     if fp8.layout != "row":
         scales = scales.mT
     return scales.view(jnp.float8_e8m0fnu) if scales.dtype == jnp.uint8 else scales
+
+
+def with_plain_scales(quantized: Quantized) -> Quantized:
+    """Undoes `lay_out`. Scales in uint8 are the bytes of "ue8m0", as checkpoints store them."""
+    scales = quantized.scales if quantized.layout == "row" else quantized.scales.mT
+    if quantized.layout == "packed":
+        scales = scales.view(jnp.uint8)[..., : -(-quantized.values.shape[-1] // quantized.block)]
+    if scales.dtype == jnp.uint8:
+        scales = scales.view(jnp.float8_e8m0fnu)
+    return dataclasses.replace(quantized, scales=scales.astype(jnp.float32), layout="row")

@@ -195,7 +195,7 @@ def in_fp8(array, block=128, seed=0):
     for axis in range(1, array.ndim):
         spread = spread.repeat(block, axis)
     meant = array * spread[tuple(map(slice, array.shape))]
-    return jax_ep.Quantized(array.astype(jnp.float8_e4m3fn), scales), meant
+    return jax_ep.Quantized(array.astype(jnp.float8_e4m3fn), scales, block=block), meant
 
 
 def check_fp8_product(shape=(200, 150, 140), block=128, every=SIZES, **options):

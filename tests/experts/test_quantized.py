@@ -62,6 +62,80 @@ def test_it_works_under_vmap_in_shard_map():
     assert_equal(jax.jit(jax.shard_map(jax.vmap(run), mesh=mesh, **specs))(rows), [y, -y])
 
 
+def test_scales_may_be_the_bytes_of_their_exponents():
+    weights = jax_ep.quantize_weights(W, Fp8(32, "ue8m0"))
+    stored = Quantized(weights.values, np.asarray(weights.scales).view(np.uint8), block=32)
+    found, wanted = (jax.jit(jax_ep.ragged_dot)(ROWS, w, SIZES) for w in (stored, weights))
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.fixture
+def mesh():
+    mesh = jax.make_mesh((1, 2), ("expert", "tensor"))
+    with jax.set_mesh(mesh):
+        jax_ep.init(mesh, "expert", max_tokens=4, hidden=128, top_k=1, backend="xla")
+        yield mesh
+
+
+def test_rows_meet_their_own_scales_in_every_layout_when_they_are_as_many_as_their_blocks(mesh):
+    x = (RNG.normal(size=(4, 128)) * 4.0 ** RNG.integers(-3, 3, (4, 4)).repeat(32, 1)).astype("f")
+    weights, w = in_fp8(np.round(RNG.normal(size=(1, 128, 8))), 32)
+
+    @jax.jit
+    @jax.shard_map(out_specs=jax.P("expert"))
+    def products():
+        plan = jax_ep.plan(np.zeros((4, 1), int), num_experts=1, axis_name="expert")
+        formats = [Fp8(32, "ue8m0", layout) for layout in ("row", "column", "packed")]
+        every = [jax_ep.dispatch(x, plan, quantize=fp8) for fp8 in formats]
+        assert every[0].scales.shape == every[1].scales.shape
+        with pytest.raises(jax_ep.Error, match=r"x\[0\] has scales in layout='column'"):
+            jax_ep.dispatch([every[1]], plan)
+        return [jax_ep.ragged_dot(rows, weights, plan.group_sizes) for rows in every]
+
+    row, *others = np.float32(products())
+    problems.assert_close(row, x @ w[0], 0.05)
+    np.testing.assert_array_equal(others, [row, row])
+
+
+@pytest.mark.parametrize("by_hand", [False, True], ids=["quantize_weights", "checkpoint"])
+def test_weights_may_be_cut_between_blocks_and_not_inside_one(mesh, by_hand):
+    """Each half of 704 columns has 3 scales for blocks of 128, as 352 columns would."""
+    w = (RNG.normal(size=(1, 8, 704)) * 2.0 ** (np.arange(704) // 128)).astype(np.float32)
+    x, spec = np.eye(4, 8, dtype=np.float32), jax.P("expert", None, "tensor")
+
+    def layer(block):
+        weights = jax_ep.quantize_weights(w, Fp8(block))
+        weights = Quantized(*weights, block=block) if by_hand else weights
+        options = {
+            "axis_name": "expert",
+            "param_specs": spec,
+            "out_spec": jax.P("expert", "tensor"),
+        }
+        return jax_ep.moe(experts, weights, x, np.zeros((4, 1), int), None, **options)
+
+    def experts(weights, rows, plan):
+        return jax_ep.ragged_dot(rows, weights, plan.group_sizes)
+
+    np.testing.assert_allclose(jax.jit(layer, static_argnums=0)(32), w[0, :4], 1 / 15, 1e-3)
+    with pytest.raises(jax_ep.Error, match=r"width of 704 in blocks of 128.*cut to \(1, 8, 352\)"):
+        jax.eval_shape(lambda: layer(128))
+
+
+def test_an_uneven_width_may_be_transposed_stacked_and_split_by_expert():
+    weights, w = in_fp8(np.round(W), 32)
+    stored = Quantized(weights.values.mT, weights.scales.mT, block=32)
+    layers = jax.tree.map(lambda array: np.stack([array.mT[1:]] * 2), stored)
+    x = np.eye(9, 70, dtype=np.float32)
+    found = jax.lax.map(lambda w: jax_ep.ragged_dot(x, w, np.array([9])), layers)
+    np.testing.assert_allclose(found[1], w[1, :9], 1e-6)
+
+
+def test_a_quantized_takes_only_the_formats_of_fp8():
+    for change, message in [({"block": 16}, "pass 32, 64"), ({"layout": "tile"}, "pass 'row'")]:
+        with pytest.raises(jax_ep.Error, match=message):
+            Quantized(W, W, **change)
+
+
 def test_a_layer_takes_sharded_weights():
     problems.check_an_fp8_layer()
 
@@ -82,7 +156,9 @@ def test_another_block_falls_back_and_says_why(lower_for):
         ({"w": W}, r"rows is Quantized but w is not; pass quantize_weights\(w\)"),
         ({"w": Quantized(W, np.ones((2, 1, 1)))}, "w.values has dtype float32"),
         ({"w": Quantized(W.astype(E4M3), np.ones((2, 40)))}, r"such as float32 \(2, 1, 1\)"),
-        ({"rows": Quantized(ROWS.astype(E4M3), np.ones((1, 9)))}, r"Fp8\(layout='row'\)"),
+        ({"rows": Quantized(ROWS.astype(E4M3), np.ones((1, 9)))}, r"layout='row' need scales"),
+        ({"w": Quantized(*in_fp8(W, 32)[0])}, "block=128 .* give Quantized the block"),
+        ({"w": Quantized(*in_fp8(W)[0], layout="column")}, "pass a Quantized with layout='row'"),
         ({"implementation": "pallas"}, "needs compute capability 9"),
     ],
 )

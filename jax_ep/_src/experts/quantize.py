@@ -15,9 +15,14 @@ from jax_ep._src.experts.forms import cut, pad
 from jax_ep._src.fp8 import Fp8, Quantized, lay_out
 
 
-def quantize_rows(rows: Array, block: int, pow2: bool = False) -> Quantized:
+def _quantize_blocks(rows: Array, block: int, pow2: bool) -> tuple[Array, Array]:
     spec = MoveSpec(len(rows), batched=False, zero_tail=False, fp8_block=block, fp8_pow2=pow2)
-    return Quantized(*xla_fp8.quantize(rows, spec))
+    values, scales = xla_fp8.quantize(rows, spec)
+    return values, scales
+
+
+def quantize_rows(rows: Array, block: int) -> Quantized:
+    return Quantized(*_quantize_blocks(rows, block, pow2=False), block=block)
 
 
 def _quantize_tiles(w: Array, fp8: Fp8) -> tuple[Array, Array]:
@@ -25,7 +30,7 @@ def _quantize_tiles(w: Array, fp8: Fp8) -> tuple[Array, Array]:
     padded = pad(w, (1, block, block))
     groups, down, across = len(w), padded.shape[1] // block, padded.shape[2] // block
     tiles = padded.reshape(groups, down, block, across, block).swapaxes(2, 3)
-    values, scales = quantize_rows(tiles.reshape(-1, block**2), block**2, fp8.scale != "float32")
+    values, scales = _quantize_blocks(tiles.reshape(-1, block**2), block**2, fp8.scale != "float32")
     values = values.reshape(tiles.shape).swapaxes(2, 3).reshape(padded.shape)
     scales = lay_out(scales.reshape(groups, down, across), dataclasses.replace(fp8, layout="row"))
     return cut(values, w.shape), scales

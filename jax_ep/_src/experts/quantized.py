@@ -1,6 +1,5 @@
 """The grouped matmul of `Quantized` weights, as a primitive that has no derivative."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ep._src import fp8
 from jax_ep._src.common import compat
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.experts import choice, operands, portable, primitive
@@ -16,9 +16,7 @@ from jax_ep._src.experts.forms import Call, cut, without_tail
 from jax_ep._src.experts.quantize import quantize_rows
 from jax_ep._src.fp8 import Quantized
 
-# A small array's shapes fit several blocks, which then mean the same. The kernel's comes first.
-_BLOCKS = (128, 256, 64, 32)
-_SCALES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float8_e8m0fnu)))
+_SCALES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float8_e8m0fnu, jnp.uint8)))
 
 
 class Layer(NamedTuple):
@@ -28,18 +26,25 @@ class Layer(NamedTuple):
     biases: Sequence[Array | None]
 
 
-def _block(name: str, operand: Quantized) -> int:
-    """The block that gives the scales their shape. The first dimension has no blocks."""
-    count, *widths = operand.values.shape
-    shapes = {block: (count, *(-(-width // block) for width in widths)) for block in _BLOCKS}
-    for block, shape in shapes.items():
-        if operand.scales.shape == shape and operand.scales.dtype in _SCALES:
-            return block
-    source = "quantize_weights gives" if len(widths) == 2 else "Fp8(layout='row') gives"
-    raise ArgumentError(
-        f"{name} has values {operand.values.shape} and {operand.scales.dtype} scales "
-        f"{operand.scales.shape}; pass the scales that {source}, such as float32 {shapes[128]}"
-    )
+def _check_scales(name: str, operand: Quantized) -> None:
+    """The first dimension of the values has no blocks."""
+    fp8.require_uncut(name, operand)
+    (count, *widths), scales = operand.values.shape, operand.scales
+    if len(widths) == 2:
+        fp8.require_row_layout(name, operand)
+    blocks = [-(-width // operand.block) for width in widths]
+    shape, dtypes = {
+        "row": ((count, *blocks), _SCALES),
+        "column": ((blocks[0], count), _SCALES),
+        "packed": ((-(-blocks[0] // 4), count), (jnp.dtype(jnp.int32),)),
+    }[operand.layout]
+    if scales.shape != shape or scales.dtype not in dtypes:
+        raise ArgumentError(
+            f"{name} has values {operand.values.shape} and {scales.dtype} scales {scales.shape}, "
+            f"but block={operand.block} and layout={operand.layout!r} need scales such as "
+            f"{dtypes[0]} {shape}; give Quantized the block and layout of its scales, and cut both "
+            "arrays alike, between blocks"
+        )
 
 
 def check(rows: Any, weights: Mapping[str, Any]) -> bool:
@@ -47,7 +52,7 @@ def check(rows: Any, weights: Mapping[str, Any]) -> bool:
     named = {"rows": rows, **weights}
     found = [name for name, operand in named.items() if isinstance(operand, Quantized)]
     for name in found:
-        _block(name, named[name])
+        _check_scales(name, named[name])
     if found and (plain := [name for name in weights if name not in found]):
         raise ArgumentTypeError(
             f"{found[0]} is Quantized but {plain[0]} is not; pass quantize_weights({plain[0]})"
@@ -89,7 +94,7 @@ def _hopper_blocks(call: Call, platform: str, operands: Sequence[Quantized]) -> 
         reason = (
             f"the FP8 kernel needs compute capability 9, unlike {gpu.name if gpu else platform}"
         )
-    elif any(_block("", operand) != 128 for operand in operands):
+    elif any(operand.block != 128 for operand in operands):
         reason = "the FP8 kernel needs Fp8(block=128)"
     else:
         return min(gpu.sms, call.num_sms or gpu.sms)
@@ -104,10 +109,10 @@ def _in_a_loop(
     call: Call, rows: Quantized, layer: Layer, sizes: Array, epilogue: Callable[..., Array]
 ) -> Array:
     def tile(group: Array, take: Any) -> Array:
-        left = _dequantize(take(rows.values), take(rows.scales), _block("rows", rows), [1])
+        left = _dequantize(take(rows.values), take(rows.scales), rows.block, [1])
         products = []
         for w, bias in zip(*layer, strict=True):
-            right = _dequantize(w.values[group], w.scales[group], _block("w", w), [0, 1])
+            right = _dequantize(w.values[group], w.scales[group], w.block, [0, 1])
             total = jnp.dot(left, right, precision=call.precision)
             products.append(total if bias is None else total + bias[group])
         return epilogue(*products)
@@ -126,8 +131,9 @@ def _multiply(
 ) -> Array:
     # Rows are cast here, and not before the primitive, where their gradient would be a silent zero.
     if not isinstance(rows, Quantized):
-        rows = quantize_rows(rows, _block("w", layers[0].weights[0]))
-    rows, layers = _with_float32_scales((rows, layers))
+        rows = quantize_rows(rows, layers[0].weights[0].block)
+    rows = fp8.with_plain_scales(rows)
+    layers = [Layer([*map(fp8.with_plain_scales, one.weights)], one.biases) for one in layers]
     blocks = _hopper_blocks(call, platform, [rows, *(w for one in layers for w in one.weights)])
 
     def epilogue(*products: Array) -> Array:
@@ -139,26 +145,14 @@ def _multiply(
     # The kernel casts the hidden rows itself, if they are made of whole blocks.
     count = len(layers) if blocks and layers[0].weights[0].values.shape[2] % 128 == 0 else 1
     if blocks:
-        from jax_ep._src.experts.hopper import fp8
+        from jax_ep._src.experts.hopper import fp8 as kernel
 
         options = {"dtype": call.dtype, "blocks": blocks, "epilogue": epilogue}
-        result = fp8.multiply(rows, layers[:count], sizes, **options)
+        result = kernel.multiply(rows, layers[:count], sizes, **options)
     else:
         result = _in_a_loop(call, rows, layers[0], sizes, epilogue)
     rest = layers[count:]
     return _multiply(call, activation, platform, sizes, result, rest) if rest else result
-
-
-def _with_float32_scales(tree: Any) -> Any:
-    def is_quantized(node: Any) -> bool:
-        return isinstance(node, Quantized)
-
-    def cast(node: Any) -> Any:
-        if not is_quantized(node):
-            return node
-        return dataclasses.replace(node, scales=node.scales.astype(jnp.float32))
-
-    return jax.tree.map(cast, tree, is_leaf=is_quantized)
 
 
 def _shape(leaves: Sequence[Any], tree: Any) -> tuple[int, int]:

@@ -5,7 +5,7 @@ float32 sum in registers, which also avoids the short accumulator of FP8 `wgmma`
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,13 @@ from jax_ep._src.fp8 import Quantized
 BLOCK = 128
 # Tiles of neighbouring groups overlap by fewer rows than this.
 _GAP = TILE_M + ALIGN
+
+
+class _Operand(NamedTuple):
+    """Padded values and scales, in the order in which the kernel reads them."""
+
+    values: Array
+    scales: Array
 
 
 def multiply(
@@ -46,7 +53,7 @@ def multiply(
     for index, layer in enumerate(layers):
         result = FP8 if index < len(layers) - 1 else dtype
         gap = _GAP if index else 0
-        arrays = _apply(layer, Quantized(*arrays), gap, sizes, result, blocks, epilogue)
+        arrays = _apply(layer, _Operand(*arrays), gap, sizes, result, blocks, epilogue)
     return cut(arrays[0], shape)
 
 
@@ -59,7 +66,7 @@ def _scaled(block: Array) -> tuple[Array, Array]:
 
 def _apply(
     layer: Layer,
-    x: Quantized,
+    x: _Operand,
     gap: int,
     sizes: Array,
     dtype: Any,
@@ -73,14 +80,14 @@ def _apply(
     """
     # FP8 `wgmma` needs the summed dimension to be the minor one in both operands.
     weights = [
-        Quantized(pad(w.values.mT, (1, rows.CHUNK, BLOCK), BLOCK), pad(w.scales, (1, 1, 2)))
+        _Operand(pad(w.values.mT, (1, rows.CHUNK, BLOCK), BLOCK), pad(w.scales, (1, 1, 2)))
         for w in layer.weights
     ]
     padded, steps = (len(x.values), weights[0].values.shape[1]), x.values.shape[1] // BLOCK
     # A tile takes two blocks of weights: one of each array, or two neighbours in the only one.
     across = 2 // len(weights)
 
-    def parts(weights: Sequence[Quantized], tile: Tile) -> list[tuple[Any, Array]]:
+    def parts(weights: Sequence[_Operand], tile: Tile) -> list[tuple[Any, Array]]:
         return [(w, tile.n * across + index) for index in range(across) for w in weights]
 
     def produce(refs: Any, ring: Ring, tile: Tile, first: Array) -> int:
