@@ -9,6 +9,7 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import jax_ep
+from jax_ep._src.experts.operands import PlannedSizes
 from tests.experts.problems import (
     assert_close,
     check_mlp,
@@ -40,6 +41,15 @@ def test_a_call_outside_jit_takes_swiglu_by_default():
     with jax.disable_jit():
         found = our_mlp(*ARRAYS, SIZES)
     assert_close(found, jax.jit(dense_mlp)(*ARRAYS, SIZES), 1e-5)
+
+
+def test_the_sizes_of_a_plan_are_not_clipped():
+    def run(wrap, sizes):
+        return our_mlp(*ARRAYS, wrap(sizes))
+
+    traced = [jax.jit(run, static_argnums=0).trace(f, SIZES) for f in (jnp.asarray, PlannedSizes)]
+    assert ["clip_sizes" in str(one.jaxpr) for one in traced] == [True, False]
+    np.testing.assert_array_equal(*(one.lower().compile()(SIZES) for one in traced))
 
 
 @pytest.mark.parametrize("moved", [(0, 1, 2, 3, 4), (3,)], ids=["all", "down"])

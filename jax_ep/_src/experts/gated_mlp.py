@@ -83,7 +83,7 @@ def gated_mlp(
     gate: Array | Quantized,
     up: Array | Quantized,
     down: Array | Quantized,
-    group_sizes: Array,
+    group_sizes: Array | operands.PlannedSizes,
     *,
     activation: Callable[[Array, Array], Array] | None = None,
     biases: Sequence[Array | None] | None = None,

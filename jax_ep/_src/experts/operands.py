@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +45,16 @@ def check_shapes(rows: Array, w: Array, name: str) -> None:
         )
 
 
+class PlannedSizes(NamedTuple):
+    """The `group_sizes` of the plan that made the rows. They fit, and need no clipping."""
+
+    sizes: Array
+
+
 def sizes_within(group_sizes: Any, rows: Array, w: Array, name: str) -> Array:
     """The kernels trust the sizes, so wrong ones must not lead them out of the arrays."""
-    group_sizes = checks.array("group_sizes", group_sizes)
+    is_planned = isinstance(group_sizes, PlannedSizes)
+    group_sizes = checks.array("group_sizes", group_sizes.sizes if is_planned else group_sizes)
     if group_sizes.shape != w.shape[:1]:
         raise ArgumentError(
             f"group_sizes has shape {group_sizes.shape} but {name} has {len(w)} matrices; pass one "
@@ -55,7 +62,7 @@ def sizes_within(group_sizes: Any, rows: Array, w: Array, name: str) -> Array:
         )
     if not jnp.issubdtype(group_sizes.dtype, jnp.integer):
         raise ArgumentTypeError(f"group_sizes has dtype {group_sizes.dtype}; pass integers")
-    return _jax_ep_clip_sizes(group_sizes, len(rows))
+    return group_sizes if is_planned else _jax_ep_clip_sizes(group_sizes, len(rows))
 
 
 @functools.partial(jax.jit, static_argnums=1)
