@@ -29,30 +29,19 @@ def batch_spec(sequences: int) -> P:
     return P() if sequences % jax.sharding.get_abstract_mesh().size else P("expert")
 
 
-def swiglu(experts: Params, rows: Array | jax_ep.Quantized, plan: jax_ep.Plan) -> Array:
-    """One rank's experts, on the rows that were sent to them."""
-    gate, up, down = experts["gate"], experts["up"], experts["down"]
-    return jax_ep.gated_mlp(rows, gate, up, down, plan.group_sizes, zero_tail=False)
-
-
 def mix_experts(config: Config, layer: Params, x: Array, is_token: Array) -> Array:
     scores = jnp.dot(x, layer["router"], preferred_element_type=jnp.float32)
     scores, ids = lax.top_k(scores, config.num_experts_per_tok)
     ids = jnp.where(is_token[..., None], ids, -1)  # NO_TOKEN goes to no expert.
-    # Nothing is dropped at any factor: a rank that gets more takes further rounds. A decoding step
-    # is so small that it can have room for the worst case, and so always takes one.
-    is_decoding = x.shape[1] == 1
-    factor = jax.sharding.get_abstract_mesh().size if is_decoding else 2.0
     # For FP8 experts, a token is cast once, before it is sent.
     in_fp8 = isinstance(layer["experts"]["gate"], jax_ep.Quantized)
     return jax_ep.moe(
-        swiglu,
+        jax_ep.Mlp(),
         layer["experts"],
         x,
         ids,
         jax.nn.softmax(scores),
         axis_name="expert",
-        capacity_factor=factor,
         quantize=jax_ep.Fp8() if in_fp8 else None,
     )
 

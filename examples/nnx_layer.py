@@ -20,12 +20,6 @@ from jax.sharding import Mesh, NamedSharding
 import jax_ep
 
 
-def swiglu(experts: list[Array], rows: Array, plan: jax_ep.Plan) -> Array:
-    """One rank's experts, on the rows that were sent to them."""
-    gate, up, down = experts
-    return jax_ep.gated_mlp(rows, gate, up, down, plan.group_sizes, zero_tail=False)
-
-
 class MixtureOfExperts(nnx.Module):
     """A router, and SwiGLU experts spread over the mesh axis `axis_name`. It drops no token.
 
@@ -62,8 +56,8 @@ class MixtureOfExperts(nnx.Module):
         chances = jax.nn.softmax(self.router(x))
         weights, ids = lax.top_k(chances, self.top_k)
         y = jax_ep.moe(
-            swiglu,
-            [w[...].astype(self.dtype) for w in (self.gate, self.up, self.down)],
+            jax_ep.Mlp(),
+            {name: getattr(self, name)[...].astype(self.dtype) for name in ("gate", "up", "down")},
             x.astype(self.dtype),
             ids,
             weights / weights.sum(-1, keepdims=True),

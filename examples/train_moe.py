@@ -52,7 +52,7 @@ def sparse_experts(wire: str, experts: Params, x: Array, ids: Array, weights: Ar
     dtype, fp8 = WIRES[wire]
     plan = jax_ep.plan(ids, num_experts=EXPERTS, axis_name="expert")
     rows = jax_ep.dispatch(x.astype(dtype), plan, wire=fp8).astype(x.dtype)
-    rows = jax_ep.gated_mlp(rows, experts["gate"], experts["up"], experts["down"], plan.group_sizes)
+    rows = jax_ep.Mlp()(experts, rows, plan)
     return jax_ep.combine(rows.astype(dtype), plan, weights, wire=fp8).astype(x.dtype)
 
 

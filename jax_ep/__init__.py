@@ -7,6 +7,7 @@ from jax_ep._src.experts.quantize import quantize_weights
 from jax_ep._src.experts.ragged_dot import ragged_dot
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.info import MoeInfo
+from jax_ep._src.layer.mlp import Mlp
 from jax_ep._src.layer.moe import moe
 from jax_ep._src.ops.api import (
     combine,
@@ -30,6 +31,7 @@ __all__ = [
     "Error",
     "Fp8",
     "Info",
+    "Mlp",
     "MoeInfo",
     "Pending",
     "Placement",

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_ep
-from jax_ep._src.layer import plans
+from jax_ep._src.ops import round_plans
 from jax_ep._src.primitives import maximum
 from jax_ep._src.recovery.monitor import RecoveryMonitor
 from tests.support.faults import Compiled, assert_close_but_for, fault, rank_of, wait_until, without
@@ -217,8 +217,8 @@ def test_a_stall_while_moe_counts_its_rounds_costs_one_step(native_backend, monk
             recover(monitor, is_settled)
 
     # The count is traced once for each size, so another test's trace would have no stall.
-    plans.count_rounds.clear_cache()
-    request.addfinalizer(plans.count_rounds.clear_cache)
+    round_plans.count_rounds.clear_cache()
+    request.addfinalizer(round_plans.count_rounds.clear_cache)
     monkeypatch.setattr(maximum, "over_group", late_maximum)
     monkeypatch.setattr(RecoveryMonitor, "_recover_if_due", recover_once_all_local_ranks_wait)
 

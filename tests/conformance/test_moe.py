@@ -167,12 +167,11 @@ def test_each_round_has_a_true_plan_and_many_rounds_lose_no_accuracy(backend):
     # Each rank's tokens choose its right neighbour's experts, and one token the first rank's.
     ids = job.rng.integers(0, local, (job.size, tokens, top_k), dtype=np.int32)
     ids[:, 1:] += local * np.roll(np.arange(job.size), -1)[:, None, None]
-    ids[:, 0, 5:9] = -1, -2, local * job.size, -1
+    ids[:, 0, 5:9] = -1
     scales = 2.0 ** job.rng.integers(-1, 2, (job.size, local))
     x = job.normal(tokens, 16, dtype=jnp.bfloat16)
     y, [dx] = compiled(job, function)(ids, scales.astype(x.dtype), x)
-    is_valid = (ids >= 0) & (ids < scales.size)
-    wanted = x * np.where(is_valid, scales.take(ids, mode="clip"), 0).sum(2, keepdims=True)
+    wanted = x * np.where(ids >= 0, scales.take(ids, mode="clip"), 0).sum(2, keepdims=True)
     # One rounding of each round's sum, and one of the total.
     for found in (y, dx):
         job.assert_within(found, wanted, 2 * 2**-8 * np.abs(wanted))

@@ -10,6 +10,7 @@ from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import jax_ep
+from jax_ep._src.common import compat
 from jax_ep._src.ops import api
 from jax_ep._src.runtime import card
 from tests.support.job import AXIS
@@ -75,7 +76,15 @@ def matmul(w, rows, plan):
 def test_all_but_the_first_and_the_last_exchange_run_beside_experts(monkeypatch, factor):
     monkeypatch.setattr(api, "begin_dispatch", numbered("dispatch", api.begin_dispatch))
     monkeypatch.setattr(api, "begin_combine", numbered("combine", api.begin_combine))
-    lowered = lowered_for_gpus(numbered("experts", matmul), chunks=3, capacity_factor=factor)
+    replay, numbers = compat.Converted.__call__, itertools.count()
+
+    def numbered_experts(converted, *arguments):
+        if not isinstance(arguments[-1], jax_ep.Plan):
+            return replay(converted, *arguments)
+        return numbered("experts", replay, next(numbers) % 3)(converted, *arguments)
+
+    monkeypatch.setattr(compat.Converted, "__call__", numbered_experts)
+    lowered = lowered_for_gpus(matmul, chunks=3, capacity_factor=factor)
     # These are the regions of the three dispatches, and of the first two combines.
     forward = [[f"experts{i}" for i in some] for some in ([], [0], [0, 1], [1, 2], [2])]
     # The backward pass has a matmul for the rows, and one for the weights.

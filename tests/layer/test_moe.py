@@ -122,6 +122,38 @@ def test_no_tokens():
     assert quick_jit(layer)(ids[:0], params, x[:0], weights[:0]).shape == (0, HIDDEN)
 
 
+@pytest.mark.parametrize("options", [{}, {"capacity_factor": 4, "weights": None}], ids=str)
+def test_a_token_with_an_id_that_is_no_expert_gets_nan(options):
+    """These are the parameters of only half of the experts."""
+    start((2,))
+    ids, (params, x, weights) = inputs()
+    ids[:4], half = [[0, 1], [1, -1], [0, -2], [-1, -1]], jax.tree.map(lambda a: a[:2], params)
+    options = {"weights": weights} | options
+    y = np.asarray(quick_jit(functools.partial(layer, **options))(ids, half, x))
+    is_invalid = ((ids < -1) | (ids > 1)).any(1)
+    assert np.isnan(y[is_invalid]).all()
+    wanted = dense(ids, params, x, 1 if options["weights"] is None else weights)
+    assert_close(y[~is_invalid], np.asarray(wanted)[~is_invalid])
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_the_rounds_gradients_are_added_in_float32(chunks):
+    """A round has one row of each chunk, and in bfloat16 256 + 1 is 256."""
+    start((1,), max_tokens=2048)
+    ids = np.repeat([0, 1, 2], [2, 1024, 514])[:, None]
+    x = jnp.ones((len(ids), 1), jnp.bfloat16)
+
+    def loss(params, gain):
+        def scale(params, rows, plan):
+            return rows * params[plan.row_expert] * gain
+
+        return layer(ids, params, x, None, scale, capacity_factor=1e-4, chunks=chunks).sum()
+
+    options = {"xla_allow_excess_precision": False}
+    found = jax.jit(jax.grad(loss, (0, 1)), compiler_options=options)(x[:4], x[0])
+    assert [a.ravel().tolist() for a in found] == [[2, 1024, 512, 0], [1536]]
+
+
 def lowered(function, *arrays):
     return jax.jit(function).lower(*arrays).as_text()
 
@@ -141,7 +173,7 @@ def test_xla_s_collectives_join_only_the_groups_that_expert_fn_joins():
     function = functools.partial(layer, token_spec=P(("data", AXIS)))
     assert collectives(lowered(function, ids, *arrays)) == []
     text = lowered(functools.partial(function, expert_fn=swapping), ids, *arrays)
-    assert collectives(text).count("all_reduce") == 1
+    assert collectives(text).count("all_reduce") == 2
 
 
 @pytest.mark.parametrize(
@@ -193,7 +225,8 @@ class TestCost:
         @jax.shard_map(mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
         def by_hand(ids, w, x, weights):
             plan = jax_ep.plan(ids, num_experts=4, axis_name=AXIS, capacity=2 * ids.size)
-            return jax_ep.combine(self.expert_fn(w, jax_ep.dispatch(x, plan), plan), plan, weights)
+            y = jax_ep.combine(self.expert_fn(w, jax_ep.dispatch(x, plan), plan), plan, weights)
+            return y + jnp.where((ids > 3).any(1, keepdims=True), np.nan, 0)
 
         def large_steps(function):
             """Those outside the loops that make an array the size of the tokens, or larger."""

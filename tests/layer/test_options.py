@@ -130,7 +130,7 @@ def test_padding_suits_unsigned_ids_and_keys():
         return layer(ids, np.zeros(4), keys, None, expert_fn, return_info=True)
 
     y, info = draw(keys)
-    np.testing.assert_array_equal(y, jax.vmap(jax.random.uniform)(keys).at[2].set(0))
+    np.testing.assert_array_equal(y, jax.vmap(jax.random.uniform)(keys).at[2].set(np.nan))
     assert (info.loads.tolist(), info.num_invalid) == ([1, 0, 0, 1], 1)
 
 
@@ -178,7 +178,7 @@ def test_info_counts_each_choice_once_and_the_rounds_of_the_fullest_group(factor
     _, info = quick_jit(functools.partial(layer, **options))(ids, *arrays)
     assert isinstance(info, jax_ep.MoeInfo)
     assert [(a.shape, a.dtype) for a in jax.tree.leaves(info)] == [
-        (shape, jnp.int32) for shape in [(4,), (), ()]
+        (shape, jnp.int32) for shape in [(4,), (), (), ()]
     ]
     np.testing.assert_array_equal(info.loads, loads_of(ids))
     assert (info.rounds, info.num_invalid) == (rounds, 3)

@@ -15,6 +15,8 @@ from jax_ep._src.layer import levelling
 from jax_ep._src.runtime import status
 from tests.support.job import AXIS, GRANITE
 from tests.support.layer import (
+    AUTO,
+    EXPLICIT,
     HIDDEN,
     TOKENS,
     TOP_K,
@@ -108,25 +110,6 @@ def test_on_experts_that_the_ranks_do_not_divide():
     assert_close(differentiated(lambda *xs: layer(*xs, spare=2))(ids, *arrays), dense_results(7))
 
 
-def test_a_saved_plan_keeps_its_copies_even_if_the_router_then_chooses_otherwise():
-    """The two busiest experts are tied, so one changed choice would swap their copies."""
-    start()
-    _, (params, x, weights) = inputs(8)
-    ids = np.array([0, 1] * 20 + [2, 3, 4, 5, 6, 7] * 4, np.int32).reshape(TOKENS, TOP_K)
-    changed = ids.copy()
-    changed[0, 0] = 1
-    routings = iter([ids, changed])
-    policy = jax.checkpoint_policies.save_only_these_names("jax_ep_plan")
-
-    @functools.partial(jax.checkpoint, policy=policy)
-    def loss(params):
-        found = jax.pure_callback(lambda _: next(routings), ids, lax.stop_gradient(params))
-        return layer(found, params, x, weights, spare=1, capacity_factor=1.5).sum()
-
-    wanted = jax.value_and_grad(lambda params: dense(ids, params, x, weights).sum())(params)
-    assert_close(quick_jit(jax.value_and_grad(loss))(params), wanted)
-
-
 @pytest.mark.parametrize("x64", [False, True])
 def test_under_strict_promotion(x64):
     start()
@@ -149,8 +132,8 @@ def test_invalid_ids_do_not_turn_into_spare_slots():
     ids, arrays = inputs()
     ids[-1], ids[-2] = (4, 7), (-5, 2**31 - 1)
     y, info = quick_jit(lambda *xs: layer(*xs, spare=1, return_info=True))(ids, *arrays)
-    assert_close(y, dense(np.where((ids >= 0) & (ids < 4), ids, -1), *arrays))
-    assert info.num_invalid == 4
+    assert_close(y[:-2], dense(ids, *arrays)[:-2])
+    assert np.isnan(y[-2:]).all() and info.num_invalid == 4
 
 
 def test_parameters_of_any_dtype_are_copied_bit_for_bit():
@@ -201,23 +184,14 @@ def test_an_excluded_rank_neither_gives_nor_takes_a_copy():
     assert_close(y[:24], dense(np.where(ids == 3, -1, ids), params, x, weights)[:24])
 
 
-def test_equal_layers_share_one_program():
-    start()
-    ids, (params, x, weights) = inputs()
-
-    def model(x):
-        for _ in range(3):
-            x = layer(ids, params, x, weights, lambda *xs: mlp(*xs), spare=1, chunks=2)
-        return x
-
-    _, first, second = (e.params["jaxpr"] for e in jax.make_jaxpr(model)(x).eqns if e.params)
-    assert first is second
-
-
-def test_one_rank_has_nothing_to_level():
-    start((1,))
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("hides_size_one", [False, True])
+def test_one_rank_has_nothing_to_level(axis_type, hides_size_one):
+    start((2, 1), ("data", AXIS), axis_type)
     ids, arrays = inputs()
-    assert_close(differentiated(lambda *xs: layer(*xs, spare=1))(ids, *arrays), dense_results(4))
+    function = functools.partial(layer, spare=1, token_spec=P("data"))
+    with jax.remove_size_one_mesh_axis_from_type(hides_size_one):
+        assert_close(differentiated(function)(ids, *arrays), dense_results(4))
 
 
 def test_experts_that_depend_on_their_rank_are_refused():

@@ -11,19 +11,16 @@ from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_ep
-from jax_ep._src.layer import rounds
 from tests.support.job import AXIS, send
 from tests.support.layer import (
     AUTO,
     EXPLICIT,
-    HIDDEN,
     assert_close,
     dense,
     dense_results,
     differentiated,
     inputs,
     layer,
-    mlp,
     put,
     quick_jit,
     start,
@@ -216,57 +213,3 @@ def test_a_checkpoint_that_offloads(name, factor):
 
     found = differentiated(jax.checkpoint(function, policy=policy))(ids, *arrays)
     assert_close(found, dense_results(4))
-
-
-def stack_of(count, params, x, ids, weights):
-    """Each layer has an `expert_fn` of its own, which closes over a traced value and an array."""
-    for i in range(count):
-        bias, gain = x.mean(0), np.full(HIDDEN, 0.5, np.float32)
-
-        def expert_fn(params, rows, plan, bias=bias, gain=gain):
-            return mlp(params, rows + bias, plan) * gain
-
-        x = x + layer(ids + i, params, x, weights, expert_fn)
-    return x.sum()
-
-
-def test_equal_layers_are_differentiated_and_lowered_once(monkeypatch):
-    mesh = start()
-    ids, (params, x, weights) = put(mesh, inputs(), P(AXIS))
-    loops, add_rounds = [], rounds._add_rounds
-    monkeypatch.setattr(rounds, "_add_rounds", lambda *xs: loops.append(1) or add_rounds(*xs))
-
-    def counts(layers):
-        jax.clear_caches()
-        loops.clear()
-        gradient = jax.grad(functools.partial(stack_of, layers), (0, 1))
-        text = jax.jit(gradient).lower(params, x, ids, weights).as_text()
-        return len(loops), text.count("func.func"), text.count("@jax_ep_host_")
-
-    few = counts(3)
-    assert min(few) > 0
-    assert counts(9) == few
-
-
-def test_a_closure_that_has_changed_is_seen():
-    start()
-    ids, (params, x, weights) = inputs()
-    gains = np.ones(HIDDEN, np.float32)
-    state = {"number": 1.0, "array": jnp.ones(HIDDEN), "function": jnp.positive}
-
-    def expert_fn(params, rows, plan):
-        return state["function"](mlp(params, rows, plan)) * state["number"] * state["array"] * gains
-
-    def check(factor):
-        y = layer(ids, params, x, weights, expert_fn, capacity_factor=4)
-        assert_close(y, factor * dense_results(4)[0])
-
-    check(1)
-    state["number"] = 2.0
-    check(2)
-    state["array"] *= 3
-    check(6)
-    state["function"] = jnp.negative
-    check(-6)
-    gains *= 5
-    check(-30)

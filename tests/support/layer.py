@@ -6,7 +6,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jax_ep
@@ -47,8 +47,51 @@ def mlp(params, rows, plan):
 
 
 def dense(ids, params, x, weights):
+    params = jax.tree.map(jnp.asarray, params)
     inner = jnp.tanh(jnp.einsum("th,tkhi->tki", x, params["up"][ids]))
     return jnp.einsum("tki,tkih,tk->th", inner, params["down"][ids], weights * (ids >= 0))
+
+
+def mlp_inputs(experts=4):
+    """Those of `inputs`, with all the parameters that an `Mlp` can have."""
+    ids, (params, x, weights) = inputs(experts)
+    up, down = params["up"], params["down"]
+    biases = {"gate_bias": up[:, 0], "up_bias": up[:, 1], "down_bias": down[:, 0]}
+    return ids, (params | biases | {"gate": up[::-1] / 2}, x, weights)
+
+
+def mlp_specs(axis):
+    """Those that cut F along the axis."""
+    inward, biases = P(AXIS, None, axis), {"gate_bias": P(AXIS, axis), "up_bias": P(AXIS, axis)}
+    return {"gate": inward, "up": inward, "down": P(AXIS, axis), "down_bias": P(AXIS)} | biases
+
+
+def dense_mlp(ids, params, x, weights, activation=lambda g, u: jax.nn.silu(g) * u):
+    params = jax.tree.map(jnp.asarray, params)
+
+    def affine(rows, name):
+        return jnp.einsum("tki,tkio->tko", rows, params[name][ids]) + params[f"{name}_bias"][ids]
+
+    rows = jnp.broadcast_to(x[:, None], (*ids.shape, x.shape[1]))
+    results = affine(activation(affine(rows, "gate"), affine(rows, "up")), "down")
+    return jnp.einsum("tkh,tk->th", results, weights * (ids >= 0))
+
+
+def ring_sum(y):
+    """An all-reduce over two devices, whose result JAX's types take to vary."""
+    return y + lax.ppermute(y, "tensor", [(0, 1), (1, 0)])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def meets_in_the_backward_pass(x, axis):
+    """The identity. Its gradient takes an amax over the axis, as FP8 recipes do."""
+    return x
+
+
+meets_in_the_backward_pass.defvjp(
+    lambda x, axis: (x, None),
+    lambda axis, _, dx: (dx / jnp.maximum(1, lax.pmax(abs(dx).max(), axis) / 1e6),),
+)
 
 
 def layer(ids, params, x, weights, expert_fn=mlp, **options):

@@ -4,17 +4,21 @@ Each function imports the private names that it needs when it is called. So if a
 the package still imports, and only the feature that needs that name fails.
 """
 
+import contextlib
 import ctypes
+import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 from jax.typing import DTypeLike
 
 from jax_ep._src.common.errors import StateError, warn
@@ -51,6 +55,13 @@ def drain_ordered_calls(forget: bool = False) -> None:
         importlib.import_module(_ORDERING).drain(forget)
 
 
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """Strict promotion is the user's choice for the user's code, and not for ours."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def lower_with_token(
     function: Callable[..., tuple[Any, Sequence[jax.Array]]], ctx: Any, operands: Sequence[Any]
 ) -> Sequence[Any]:
@@ -59,12 +70,7 @@ def lower_with_token(
 
     # The results of an FFI call do not say which mesh axes they vary over. The primitive's types
     # are settled by now, so that check can be off.
-    with (
-        config._check_vma(False),
-        # Strict promotion is the user's choice for the user's code, and not for ours.
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
+    with config._check_vma(False), usual_promotion():
         if _ORDERING in sys.modules and ctx.tokens_in.effects():
             return importlib.import_module(_ORDERING).lower_with_token(function, ctx, operands)
         return mlir.lower_fun(lambda *arrays: function(None, *arrays)[1])(ctx, *operands)
@@ -118,6 +124,39 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
+def checks_vma(axes: tuple[str, ...]) -> bool:
+    """Whether types follow those axes: `check_vma` is on, and JAX does not hide them all."""
+    return bool(varying_axes(lax.pcast(jax.numpy.int32(0), axes, to="varying")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    """A traced function. It takes the arrays of its closure, and then its own arguments."""
+
+    jaxpr: Any
+    results: Any  # Their tree structure.
+
+    def __call__(self, *arguments: Any) -> Any:
+        results = jax.core.eval_jaxpr(self.jaxpr, (), *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(self.results, results)
+
+
+def closure_convert(function: Callable[..., Any], *arguments: Any) -> tuple[Converted, list[Any]]:
+    """Like `jax.closure_convert`, which would cache the trace and leave integers in the closure."""
+    traced, results = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
+    jaxpr = traced.jaxpr.replace(
+        constvars=(),
+        invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars],
+        debug_info=traced.jaxpr.debug_info.with_unknown_names(),
+    )
+    return Converted(jaxpr, jax.tree.structure(results)), list(traced.consts)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, and not run one by one."""
+    return isinstance(lax.iota("int32", 1), partial_eval.DynamicJaxprTracer)
+
+
 def vmapped_mesh_axes() -> frozenset[Any]:
     """The Explicit mesh axes that an enclosing `vmap` maps over, which `shard_map` leaves out."""
     from jax._src import core
@@ -146,6 +185,31 @@ def allow_nested_shard_maps() -> None:
         return spec.update(partitions=(inner,) if inner else ())
 
     core.ShapedArray.nospec = nospec  # type: ignore[assignment, method-assign]
+
+
+@functools.cache
+def allow_replicated_closures() -> None:
+    """Lets a `shard_map` close over replicated arrays of an Explicit mesh (JAX 0.10.2 to 0.12.2).
+
+    A primitive casts such an operand if its mesh is Auto, and raises if it is Explicit. This does
+    the same cast just before, so it changes only calls that would raise.
+    """
+    from jax._src import core, dtypes
+
+    def canonicalize_value(value: Any) -> Any:
+        value, mesh = dtypes.canonicalize_value(value), jax.sharding.get_abstract_mesh()
+        if not mesh.manual_axes or mesh.explicit_axes or not isinstance(value, jax.Array):
+            return value
+        sharding = jax.typeof(value).sharding
+        if not sharding.mesh.explicit_axes or any(sharding.spec.partitions):
+            return value
+        if sys._getframe(1).f_locals["self"].skip_canonicalization:  # As `jit` and the cast do.
+            return value
+        return jax.sharding.reshard(value, jax.NamedSharding(mesh, jax.P()))
+
+    # Of all that `core` takes from this module, only `Primitive.bind` calls that function.
+    changed = vars(dtypes) | {"canonicalize_value": canonicalize_value}
+    core.dtypes = types.SimpleNamespace(**changed)  # type: ignore[assignment]
 
 
 def coordinator() -> Any:

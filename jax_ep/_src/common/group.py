@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,12 @@ class Group:
     @property
     def mesh_size(self) -> int:
         return math.prod(size for _, size in self.mesh_shape)
+
+    def others(self, axes: Collection[str]) -> tuple[str, ...]:
+        """Those of the mesh axes that lead to other groups."""
+        return tuple(
+            a for a, size in self.mesh_shape if a in axes and a not in self.axes and size > 1
+        )
 
     def for_call(self, platforms: Sequence[str], tokens: int, top_k: int) -> "Group":
         """The group that serves a call of these sizes, which is being lowered for `platforms`.

@@ -1,101 +1,57 @@
-"""Cuts the tokens into chunks, and runs one chunk's exchange beside another's experts."""
+"""One round: dispatch, experts and combine for each chunk of the tokens."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_ep._src.backends.base import Array, Tree
-from jax_ep._src.common import checks
-from jax_ep._src.common.group import Group
-from jax_ep._src.layer.tokens import Tokens, padded
-from jax_ep._src.ops import api
-from jax_ep._src.ops.pending import unpack
+from jax_ep._src.common import checks, compat
+from jax_ep._src.layer.exchange import Exchange
+from jax_ep._src.layer.tokens import Tokens, join_chunks
+from jax_ep._src.ops.pending import finish, unpack
 from jax_ep._src.ops.plan import Plan
-from jax_ep._src.runtime import card
+from jax_ep._src.runtime import registry
 
 
-@dataclasses.dataclass(frozen=True)
-class Chunk:
-    """The arguments of one chunk's dispatch and combine."""
+class RoundInputs(NamedTuple):
+    """All that a round reads, but for its plans."""
 
-    plan: Plan
-    x: Tree
-    dispatch_options: dict[str, Any]
-    combine_options: dict[str, Any]
+    tokens: Tokens
+    params: Tree
+    closure: list[Any]  # That of `expert_fn`.
 
 
-def split(tokens: Tokens, count: int) -> list[Tokens]:
-    """Token t goes to chunk `t % count`.
-
-    Neighbouring tokens tend to choose the same experts, so chunks of consecutive tokens would be
-    less evenly loaded.
-    """
-    if count == 1:
-        return [tokens]
-    tokens = padded(tokens, len(tokens.ids) + -len(tokens.ids) % count)
-    return [jax.tree.map(lambda a, i=i: a[i::count], tokens) for i in range(count)]
-
-
-def join(results: Sequence[Array], length: int) -> Array:
-    """Undoes `split`, for `length` tokens."""
-    if len(results) == 1:
-        return results[0]
-    each, *row = results[0].shape
-    return jnp.stack(results, 1).reshape(each * len(results), *row)[:length]
-
-
-def pipeline(
-    chunks: Sequence[Chunk],
-    experts: Callable[[Tree, Tree, Plan], Array],
-    params: Tree,
-    group: Group,
-) -> list[Array]:
-    """Each chunk's result. While one's experts run, later ones arrive and earlier ones leave.
+def one_round(
+    exchange: Exchange, expert_fn: compat.Converted, inputs: RoundInputs, plans: Sequence[Plan]
+) -> Array:
+    """With `chunks=`, later chunks arrive and earlier ones leave while one's experts run.
 
     The experts wait only for their own chunk's rows, so a slow exchange in one step can catch up in
     the next. Only the first dispatch and the last combine have no experts to run beside.
     """
-    first, last, count = chunks[0], chunks[-1], len(chunks)
-    if count == 1:
-        rows = unpack(_dispatch(first, False))
-        output = experts(params, rows, first.plan)
-        return [unpack(_combine(output, first, False))]
-
-    arriving = [_dispatch(c, True) for c in chunks]
-    # Sharing costs nothing here. In the backward pass it is a sum, which runs beside the exchange.
-    leaves, structure = jax.tree.flatten(params)
-    shared = [_share(x, count) if x.dtype in checks.FLOATS else [x] * count for x in leaves]
-
-    leaving = []
-    for i, chunk in enumerate(chunks):
-        rows = api.dispatch_finish(arriving[i])
-        with card.beside_exchange(group):
-            own = jax.tree.unflatten(structure, [each[i] for each in shared])
-            output = experts(own, rows, chunk.plan)
-        if chunk is not last:
-            leaving.append(_combine(output, chunk, True))
-    results = [api.combine_finish(pending) for pending in leaving]
-    return [*results, unpack(_combine(output, last, False))]
+    pairs = list(zip(inputs.tokens.in_chunks(exchange.chunk_size), plans, strict=True))
+    overlap = exchange.options.chunks > 1 and len(pairs) > 1
+    # A backward pass calls this after `moe` has returned, and must get the same group.
+    with registry.standing_in(exchange.group):
+        arriving = [exchange.dispatch(*pair, overlap) for pair in pairs] if overlap else []
+        shared = _shared((inputs.closure, inputs.params), len(pairs))
+        leaving = []
+        for i, (chunk, plan) in enumerate(pairs):
+            rows = (
+                finish("dispatch", arriving[i])
+                if overlap
+                else unpack(exchange.dispatch(chunk, plan))
+            )
+            results = expert_fn(*shared[i], rows, plan)
+            leaving.append(exchange.combine(results, chunk, plan, overlap and i + 1 < len(pairs)))
+        ys = [finish("combine", one) if overlap else unpack(one) for one in leaving[:-1]]
+    return join_chunks([*ys, unpack(leaving[-1])], len(inputs.tokens.ids))
 
 
-def _dispatch(chunk: Chunk, overlap: bool) -> Any:
-    options = {"zero_tail": True, "overlap": overlap, **chunk.dispatch_options}
-    return api.begin_dispatch(chunk.x, chunk.plan, **options)
-
-
-def _combine(rows: Array, chunk: Chunk, overlap: bool) -> Any:
-    options = {"zero_tail": True, "overlap": overlap, **chunk.combine_options}
-    return api.begin_combine(rows, chunk.plan, addend=None, as_planned=True, **options)
-
-
-# Under `jit` the rule is the same object in each layer, so equal layers are still seen as equal.
-@functools.partial(jax.jit, static_argnums=1, inline=True)
-def _share(leaf: Array, count: int) -> list[Array]:
-    """`leaf`, `count` times. Their gradients are added here, in one pass and in float32."""
+def _shared(tree: Tree, count: int) -> list[Tree]:
+    """`tree`, `count` times. Their gradients are added here, in one pass and in float32."""
 
     @jax.custom_jvp
     def share(leaf: Array) -> list[Array]:
@@ -107,4 +63,6 @@ def _share(leaf: Array, count: int) -> list[Array]:
         [primal], wide = primals, tangents[0].astype(jnp.float32)
         return [primal] * count, [wide.astype(primal.dtype) for _ in range(count)]
 
-    return share(leaf)
+    leaves, structure = jax.tree.flatten(tree)
+    each = [share(x) if count > 1 and x.dtype in checks.FLOATS else [x] * count for x in leaves]
+    return [jax.tree.unflatten(structure, one) for one in zip(*each, strict=True)]

@@ -1,127 +1,133 @@
-"""Sends one rank's tokens through the experts and back, in as many rounds as they need."""
+"""The sizes of a layer's calls, and those calls with the layer's options."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jax_ep._src.backends.base import Array, PlanSpec, Tree
-from jax_ep._src.common import checks
+from jax_ep._src.common import native
 from jax_ep._src.common.errors import ArgumentError
 from jax_ep._src.common.group import Group
-from jax_ep._src.layer import chunks, collectives, plans, rounds, spare, tail, tracing
+from jax_ep._src.layer.sharding import Partition, shards
 from jax_ep._src.layer.tokens import Tokens
-from jax_ep._src.ops import api, operands
-from jax_ep._src.ops.pending import unpack
+from jax_ep._src.ops import api, operands, round_plans
+from jax_ep._src.ops.pending import Pending
 from jax_ep._src.ops.plan import Plan
-from jax_ep._src.primitives import planning
+from jax_ep._src.runtime import registry
 
-_FEW_ROWS = 1024
+# Above this, the experts' kernels would take long to pad a round's rows to a multiple of 8.
+_MOST_UNPADDED_ROWS = 1024
+# An `Mlp` spends no time on the tail. So up to this many rows, it gets room for any routing.
+_MOST_DECODE_ROWS = 8192
 
 
 @dataclasses.dataclass(frozen=True)
-class Exchange:
-    expert_fn: tail.Experts
-    axes: tuple[str, ...]
+class Options:
+    """The checked arguments of `moe` that are neither arrays nor specs."""
+
     experts: int
     capacity_factor: float
     align: int
-    dispatch_format: dict[str, Any]  # Its `wire` and `quantize`.
+    dispatch_wire: Any
+    quantize: Any
     combine_wire: Any
     weights_on_input: bool
     spare: int
     chunks: int
+    return_info: bool
+    is_mlp: bool
 
-    def __call__(
-        self, group: Group, cut_axes: set[str], params: Tree, tokens: Tokens
-    ) -> tuple[Array, Array]:
-        """The result, and the rounds that this group needs.
 
-        `cut_axes` are the mesh axes that cut the parameters, or the inside of a token.
-        """
-        layer = functools.partial(self._in_rounds, group, cut_axes)
-        if self.spare and group.ranks > 1 and tokens.ids.size:
-            return spare.levelled(layer, group, self.experts, self.spare, params, tokens)
-        return layer(self.experts, params, tokens)
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    options: Options
+    group: Group
+    chunk_size: int
+    spare: int  # The spare slots of a rank. It is 0 if there is nothing to level.
+    spec: PlanSpec  # Of a chunk's plan that drops nothing. Each slot counts as an expert.
+    capacity: int  # The rows of a round.
+    zero_tail: bool
 
-    def _in_rounds(
-        self, group: Group, cut_axes: set[str], experts: int, params: Tree, tokens: Tokens
-    ) -> tuple[Array, Array]:
-        ids = tokens.ids
-        later_weights = self._options(tokens.weights)[1]["weights"]
-        parts = chunks.split(Tokens(None, ids, later_weights), max(min(self.chunks, len(ids)), 1))
-        _, spec = operands.ids_and_spec(parts[0].ids, group, experts, None, self.align, None)
-        capacity = self._capacity(parts[0].ids.size, spec.local_experts(group.ranks), group.ranks)
-        always_fits = capacity >= spec.capacity
-        if always_fits and len(parts) == 1:
-            one_call = functools.partial(self._in_one_call, group, spec)
-            program, captured = tail.trace(one_call, self._experts, params, tokens)
-            return program(captured, params, tokens), jnp.int32(1)
+    @classmethod
+    def sized(
+        cls, options: Options, group: Group, partition: Partition, ids_shape: tuple[int, ...]
+    ) -> "Exchange":
+        # `init` is sized for one shard of the tokens, so a device with several takes more chunks.
+        gathered = shards(partition.mesh, set(partition.f_axes) & set(partition.token_axes))
+        count, top_k = gathered * ids_shape[0], ids_shape[1]
+        chunks = options.chunks * min(partition.merged * gathered, -(-count // group.max_tokens))
+        size = -(-count // max(chunks, 1))
 
-        one_round = functools.partial(self._one_round, group)
-        capacity = min(capacity, spec.capacity)
-        whole = [
-            plans.of_all_rounds(part.ids, part.weights, group, spec, capacity) for part in parts
-        ]
-        first = whole if always_fits else rounds.first_plans(whole, capacity, self.align)
-        program, captured = tail.trace(one_round, self._experts, tokens, params, first)
-        if always_fits:
-            return program(captured, tokens, params, first), jnp.int32(1)
+        spare = options.spare if group.ranks > 1 and size else 0
+        local = -(-options.experts // group.ranks) + spare
+        if spare:
+            _require_room(group, local - spare, spare)
+        slots = group.ranks * local if spare else options.experts
+        ids = jnp.zeros((size, top_k), jnp.int32)
+        _, spec = operands.ids_and_spec(ids, group, slots, None, options.align, None)
 
-        needed, whole = plans.count_rounds(whole, capacity, group)
-        # Groups that meet in a collective must keep in step. Others need not wait for each other,
-        # unless their own calls are XLA's collectives too.
-        in_step = (
-            None if group.backend == "xla" else collectives.axes_used(program.jaxpr) | cut_axes
+        rows = math.ceil(min(options.capacity_factor, group.ranks) * ids.size)
+        rows += local * (spec.align - 1)
+        rows += -rows % (math.lcm(spec.align, 8) if rows > _MOST_UNPADDED_ROWS else spec.align)
+        if options.is_mlp and chunks * spec.capacity <= _MOST_DECODE_ROWS:
+            rows = spec.capacity
+        # JAX's checks for NaN and infinity would report what an unwritten tail holds.
+        zero_tail = not options.is_mlp or jax.debug_nans.value or jax.debug_infs.value
+        return cls(options, group, size, spare, spec, min(rows, spec.capacity), zero_tail)
+
+    @property
+    def always_fits(self) -> bool:
+        return self.capacity == self.spec.capacity
+
+    def plan(self, chunk: Tokens) -> Plan:
+        """The plan of all rounds."""
+        after = self._weights(chunk)[1]
+        return round_plans.of_all_rounds(chunk.ids, after, self.group, self.spec, self.capacity)
+
+    def plan_and_dispatch(self, chunk: Tokens) -> tuple[Tree, Plan]:
+        before, after = self._weights(chunk)
+        formats = self.options.dispatch_wire, self.options.quantize
+        arguments = chunk.x, chunk.ids, self.group, self.spec, before, *formats, self.zero_tail
+        return api.send_with_ids(*arguments, separable=True, later_weights=after)
+
+    def dispatch(self, chunk: Tokens, plan: Plan, overlap: bool = False) -> Pending:
+        weights, formats = (
+            self._weights(chunk)[0],
+            (self.options.dispatch_wire, self.options.quantize),
         )
-        count = planning.named(rounds.agree(needed, group, in_step))
-        round_ = rounds.Round(program, capacity, self.align, group)
-        inputs = rounds.Inputs(tokens, params, captured)
-        return tracing.jitted(rounds.total, round_, inline=True)(inputs, whole, count), needed
+        return api.begin_dispatch(chunk.x, plan, weights, self.zero_tail, *formats, overlap)
 
-    def _capacity(self, choices: int, local_experts: int, ranks: int) -> int:
-        """The rows of a round."""
-        rows = math.ceil(min(self.capacity_factor, ranks) * choices)
-        rows += local_experts * (self.align - 1)
-        # The experts' kernels would have to copy many rows to pad them to a multiple of 8.
-        step = math.lcm(self.align, 8) if rows > _FEW_ROWS else self.align
-        return rows + -rows % step
+    def combine(self, rows: Array, chunk: Tokens, plan: Plan, overlap: bool = False) -> Pending:
+        arguments = rows, plan, self._weights(chunk)[1], self.zero_tail, self.options.combine_wire
+        return api.begin_combine(*arguments, None, overlap, as_planned=True)
 
-    def _in_one_call(
-        self, group: Group, spec: PlanSpec, experts: tail.Experts, params: Tree, tokens: Tokens
-    ) -> Array:
-        """The tokens travel with their ids, and do not wait for the plan."""
-        going, returning = self._options(tokens.weights)
-        going |= {"separable": True, "later_weights": returning["weights"]}
-        rows, plan = api.send_with_ids(tokens.x, tokens.ids, group, spec, **going)
-        returning |= {"zero_tail": True, "addend": None, "overlap": False, "as_planned": True}
-        return unpack(api.begin_combine(experts(params, rows, plan), plan, **returning))
+    def _weights(self, chunk: Tokens) -> tuple[Array | None, Array | None]:
+        """Those of dispatch, and those of combine."""
+        return (chunk.weights, None) if self.options.weights_on_input else (None, chunk.weights)
 
-    def _one_round(
-        self, group: Group, experts: tail.Experts, tokens: Tokens, params: Tree, own: plans.Plans
-    ) -> Array:
-        each = [
-            chunks.Chunk(plan, part.x, *self._options(part.weights))
-            for plan, part in zip(own, chunks.split(tokens, len(own)), strict=True)
-        ]
-        results = chunks.pipeline(each, experts, params, group)
-        return chunks.join(results, len(tokens.ids))
 
-    def _options(self, weights: Array | None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The keyword arguments of dispatch and of combine."""
-        before, after = (weights, None) if self.weights_on_input else (None, weights)
-        going = {"weights": before, **self.dispatch_format}
-        return going, {"weights": after, "wire": self.combine_wire}
+def recovers(group: Group) -> bool:
+    """Whether `init` was given `on_timeout="exclude"`."""
+    return any(c.settings.recovers for c in registry.find(group.mesh_shape, group.axes))
 
-    def _experts(self, params: Tree, rows: Tree, plan: Plan) -> Array:
-        name, capacity = "the result of expert_fn", plan.row_expert.size
-        results = checks.array(name, self.expert_fn(params, rows, plan))
-        checks.summable(name, results, "combine")
-        if results.shape[:1] != (capacity,):
-            raise ArgumentError(
-                f"{name} has shape {results.shape} but it was given {capacity} rows; return an "
-                f"array of shape [{capacity}, ...]"
-            )
-        return results
+
+def _require_room(group: Group, local: int, spare: int) -> None:
+    if recovers(group):
+        raise ArgumentError(
+            f"spare is {spare} but init() was given on_timeout='exclude', where a rank could be "
+            "excluded while its experts are being copied; pass spare=0, and use jax_ep.balance"
+        )
+    if (slots := group.ranks * (local + spare)) > (most := native.limits().MAX_EXPERTS):
+        raise ArgumentError(
+            f"spare is {spare}, which makes {slots} slots on {group.ranks} ranks, but the limit is "
+            f"{most}; pass a smaller spare"
+        )
+    if (needed := max(local, spare)) > group.max_tokens:
+        raise ArgumentError(
+            f"with spare={spare} an exchange carries {needed} experts a rank as its tokens, but "
+            f"init() was given max_tokens={group.max_tokens}; call init() again with max_tokens "
+            f">= {needed}"
+        )

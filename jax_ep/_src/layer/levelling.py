@@ -3,9 +3,7 @@
 All ranks of a group run this on the same integers, so they agree with no further exchange.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -13,19 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ep._src.backends.base import Array
+from jax_ep._src.common import compat
 
 # Nothing is copied unless the fullest rank is over the mean by more than 1/50 of it. Once copying
 # has begun, it goes on until no rank is over by more than 1/256.
 _BEGIN, _END = 50, 256
 # A rank of the expert's own node gets the copy unless another has this many times its room.
 _SAME_NODE = 4
-
-
-@contextlib.contextmanager
-def usual_promotion() -> Iterator[None]:
-    """Lets index arithmetic mix dtypes and broadcast, even if the user's settings forbid that."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 class Copies(NamedTuple):
@@ -44,7 +36,7 @@ def choose(loads: Array, is_active: Array, nodes: Array, spare: int) -> Copies:
     """Copies the fullest rank's busiest expert to the rank with the most room, again and again.
 
     A copy takes all that its rank has room for, even if that leaves the expert's own rank below the
-    mean. That rank then takes a copy in its turn, so one slot a rank is usually enough.
+    mean. That rank then takes a copy next, so one slot a rank is usually enough.
 
     Args:
       loads: `[R, L]`, the choices of each expert.
@@ -64,7 +56,7 @@ def choose(loads: Array, is_active: Array, nodes: Array, spare: int) -> Copies:
     return greedy(loads, is_active, nodes)
 
 
-@usual_promotion()
+@compat.usual_promotion()
 def _greedy(spare: int, loads: Array, is_active: Array, nodes: Array) -> Copies:
     ranks, local = loads.shape
     rank, slot = lax.iota(jnp.int32, ranks)[:, None], lax.iota(jnp.int32, spare)
@@ -91,7 +83,7 @@ def _greedy(spare: int, loads: Array, is_active: Array, nodes: Array) -> Copies:
         copies = Copies(*(jnp.where(is_slot, a, b) for a, b in zip(new, copies, strict=True)))
         return jnp.where(is_expert, start, at_home), copies
 
-    # With a fixed number of turns, XLA runs the loop without reading a condition back to the host.
+    # With a fixed number of steps, XLA runs the loop without reading a condition back to the host.
     zeros = jnp.zeros_like(loads, shape=(ranks, spare))
     return lax.fori_loop(0, ranks * spare, copy_one, (loads, Copies(zeros - 1, zeros, zeros)))[1]
 

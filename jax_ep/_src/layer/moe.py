@@ -1,6 +1,8 @@
-"""`moe`: checks its arguments, and enters `shard_map`."""
+"""`moe`: checks its arguments, and enters `shard_map`. device.py goes on from there."""
 
 import contextlib
+import dataclasses
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, Literal, cast
@@ -14,9 +16,9 @@ from jax_ep._src.common import checks, compat
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.common.group import AxisName
 from jax_ep._src.fp8 import Fp8, require_row_layout
-from jax_ep._src.layer import rank, sharding, tracing
-from jax_ep._src.layer.exchange import Exchange
-from jax_ep._src.layer.tokens import Tokens, checks_vma
+from jax_ep._src.layer import device, mlp, sharding
+from jax_ep._src.layer.exchange import Options
+from jax_ep._src.layer.tokens import Tokens
 from jax_ep._src.ops import operands
 from jax_ep._src.ops.plan import Plan
 from jax_ep._src.primitives import define
@@ -58,12 +60,13 @@ def moe(
     rank's, and `params` holds its L experts.
 
     Args:
-      expert_fn: `(local_params, rows, plan) -> rows`, called on each rank with its L experts and
-        `[C, ...]` rows as `dispatch` gives them. It must treat each row by itself, and may run
+      expert_fn: an `Mlp`, or `(local_params, rows, plan) -> rows`, which gets a rank's L experts
+        and `[C, ...]` rows as `dispatch` gives them. It must treat each row by itself, and may run
         several times. It does its own `psum` over a tensor axis.
       params: a pytree of arrays `[E, ...]`. E need not divide by the number of ranks.
       x: the tokens, `[N, ...]`, or a pytree of such arrays. N may be any number.
-      expert_ids: `[N, K]`, as in `plan`. N may be several axes, such as batch and sequence.
+      expert_ids: `[N, K]`. N may be several axes, such as batch and sequence. -1 is no expert, and
+        a token with any other id outside `[0, E)` gets NaN.
       weights: `[N, K]`; None for ones.
       axis_name: as given to `init`.
       capacity_factor: a round has room for this many times a rank's own T * K choices, and for
@@ -109,13 +112,19 @@ def moe(
     check_vma = checks.flag("check_vma", check_vma)
 
     mesh_, axes = sharding.find_mesh(mesh, axis_name, jax.tree.leaves((tokens, params)))
-    layout = sharding.lay_out(mesh_, axes, token_spec, out_spec, tokens)
-    specs = sharding.param_specs(param_specs, layout, params)
+    partition = sharding.partition_of(mesh_, axes, token_spec, out_spec, tokens)
+    specs = sharding.param_specs(param_specs, partition, params)
+    # A subclass may do anything with its rows, so it is an ordinary `expert_fn`.
+    is_mlp = type(expert_fn) is mlp.Mlp
+    if is_mlp:
+        specs, partition = mlp.partitioned(specs, partition)
+    cuts = (frozenset(sharding.axes_of(spec.partitions[1:])) for spec in jax.tree.leaves(specs))
+    partition = dataclasses.replace(partition, param_axes=tuple(cuts))
+    specs = jax.tree.map(lambda spec: sharding.along(spec, partition.mapped), specs)
+
     ranks, given = sharding.shards(mesh_, axes), _count_experts(params)
-    is_global = axes[0] in layout.mapped
-    exchange = Exchange(
-        expert_fn,
-        axes,
+    is_global = axes[0] in partition.mapped
+    options = Options(
         given if is_global else given * ranks,
         _factor(capacity_factor),
         checks.integer("align", align, 1),
@@ -123,9 +132,10 @@ def moe(
         weights_on_input=weights_on == "input",
         spare=checks.integer("spare", spare, 0),
         chunks=checks.integer("chunks", chunks, 1),
+        return_info=checks.flag("return_info", return_info),
+        is_mlp=is_mlp,
     )
-    wants_info = checks.flag("return_info", return_info)
-    layer = rank.Layer(exchange, layout, specs, param_specs is not None, wants_info)
+    on_device = functools.partial(device.run, expert_fn, options, partition)
 
     def place(name: str, tree: Tree, specs: Tree) -> Tree:
         def one(path: Any, leaf: Array, spec: PartitionSpec) -> Array:
@@ -133,54 +143,56 @@ def moe(
 
         return jax.tree.map_with_path(one, tree, jax.tree.broadcast(specs, tree))
 
-    def run(params: Tree, tokens: Tokens) -> Any:
+    def moe(params: Tree, tokens: Tokens) -> Any:
         if is_global:
             params = jax.tree.map(lambda p: sharding.pad_experts(p, given + -given % ranks), params)
-        token_specs = Tokens._make([layout.x_spec, layout.ids_spec, layout.ids_spec])
+        token_specs = Tokens._make([partition.x_spec, partition.ids_spec, partition.ids_spec])
         arrays = place("params", params, specs), Tokens(*map(place, _NAMES, tokens, token_specs))
-        if not layout.mapped:
-            return layer(*arrays)
+        if not partition.mapped:
+            return on_device(*arrays)
         y, info = jax.shard_map(
-            layer,
+            on_device,
             mesh=mesh_,
             in_specs=(specs, token_specs),
-            out_specs=(layout.y_spec, jax.P()),
-            axis_names=frozenset(layout.mapped),
-            check_vma=_check_vma(check_vma, layout),
+            out_specs=(partition.y_spec, jax.P()),
+            axis_names=frozenset(partition.mapped),
+            check_vma=_check_vma(check_vma, partition),
         )(*arrays)
-        return y if out_spec is None else sharding.place_result(y, out_spec, layout), info
+        return y if out_spec is None else sharding.place_result(y, out_spec, partition), info
 
-    with _group_for(layout):
-        program, captured = tracing.trace(run, params, tokens)
-    y, info = tracing.jitted(program)(captured, params, tokens)
-    return (y, info) if wants_info else y
+    if mesh_.explicit_axes:
+        compat.allow_replicated_closures()
+    # An inner `jit` would keep a backward rule from closing over a traced value.
+    with _group_for(partition):
+        y, info = (moe if compat.is_staging() else jax.jit(moe))(params, tokens)
+    return (y, info) if return_info else y
 
 
-def _group_for(layout: sharding.Layout) -> contextlib.AbstractContextManager[None]:
+def _group_for(partition: sharding.Partition) -> contextlib.AbstractContextManager[None]:
     """Chooses the group that the layer's calls are traced with."""
-    if is_nested := 0 < len(layout.mapped) < len(layout.mesh.axis_names):
+    if is_nested := 0 < len(partition.mapped) < len(partition.mesh.axis_names):
         compat.allow_nested_shard_maps()
     if not registry.is_initialized():
         # The layer can then be traced for its shapes, but not lowered.
-        return registry.tracing_without_init(layout.mesh, layout.expert_axes)
-    group = registry.group_on(layout.mesh, layout.expert_axes)
-    levels = (layout.mesh.manual_axes, layout.mapped, compat.vmapped_mesh_axes())
+        return registry.tracing_without_init(partition.mesh, partition.expert_axes)
+    group = registry.group_on(partition.mesh, partition.expert_axes)
+    levels = (partition.mesh.manual_axes, partition.mapped, compat.vmapped_mesh_axes())
     if is_nested and (other := define.for_nested_shard_map(group, *levels)) != group:
         return registry.standing_in(other)
     return contextlib.nullcontext()
 
 
-def _check_vma(wanted: bool, layout: sharding.Layout) -> bool:
+def _check_vma(wanted: bool, partition: sharding.Partition) -> bool:
     """The setting for the layer's own `shard_map`."""
-    outer = layout.mesh.manual_axes
+    outer = partition.mesh.manual_axes
     # JAX gives wrong gradients if only one of two nested `shard_map`s checks the types.
-    if checks_vma(outer):
+    if compat.checks_vma(outer):
         return True
-    if sharding.shards(layout.mesh, outer) > 1:
+    if sharding.shards(partition.mesh, outer) > 1:
         return False
     # Under a `vmap` over an Explicit axis, XLA cannot compile a `psum` in a `shard_map` over one
     # device, and only the types would need one there.
-    is_alone = sharding.shards(layout.mesh, layout.mapped) == 1
+    is_alone = sharding.shards(partition.mesh, partition.mapped) == 1
     return wanted and not (is_alone and compat.vmapped_mesh_axes())
 
 
@@ -224,7 +236,7 @@ def _factor(value: Any) -> float:
     return factor
 
 
-def _formats(wire: Any, quantize: Any, weights_on: str) -> tuple[dict[str, Any], Any]:
+def _formats(wire: Any, quantize: Any, weights_on: str) -> tuple[Any, Any, Any]:
     """The `wire` and `quantize` of dispatch, and the `wire` of combine. Those calls check them."""
     if quantize is not None and weights_on == "input":
         raise ArgumentError(
@@ -236,4 +248,4 @@ def _formats(wire: Any, quantize: Any, weights_on: str) -> tuple[dict[str, Any],
         wire = wire if isinstance(wire, Fp8) and quantize is None else None, wire
     if len(wire) != 2:
         raise ArgumentError(f"wire is {wire}; pass one wire, or a pair for dispatch and combine")
-    return {"wire": wire[0], "quantize": quantize}, wire[1]
+    return wire[0], quantize, wire[1]

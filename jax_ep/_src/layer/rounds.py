@@ -1,13 +1,12 @@
-"""Adds up a layer's rounds, forward and backward.
+"""Plans the tokens and adds up their rounds, forward and backward.
 
 The first round is ordinary code, and keeps what its gradient needs. The others are in a loop that
 updates the first round's results in place, so it costs no pass over them when it has nothing to do.
 They keep nothing: the backward pass has a loop too, which runs each of them again.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,135 +15,161 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ep._src.backends.base import Array, Tree
-from jax_ep._src.common import checks
-from jax_ep._src.common.group import Group
-from jax_ep._src.layer import plans
-from jax_ep._src.layer.plans import Plans
-from jax_ep._src.layer.tracing import Program, merge
+from jax_ep._src.common import checks, compat
+from jax_ep._src.layer import chunks, collectives
+from jax_ep._src.layer.chunks import RoundInputs
+from jax_ep._src.layer.exchange import Exchange
+from jax_ep._src.layer.experts import Traced
+from jax_ep._src.ops import round_plans
+from jax_ep._src.ops.pending import unpack
+from jax_ep._src.ops.round_plans import Plans
 from jax_ep._src.primitives import retraced, trip_count
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Inputs:
-    """All that a round reads, but for its plans."""
-
-    tokens: Tree  # The tokens and their weights.
-    params: Tree
-    captured: Sequence[Any]  # The traced values in the closure of the experts' function.
+OneRound = Callable[[RoundInputs, Plans], Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Round:
-    """What all rounds have in common."""
-
-    program: Program  # It takes the tokens, the parameters and the round's plans.
-    capacity: int
-    align: int
-    group: Group
-
-    def first(self, whole: Plans) -> Callable[[Inputs], Array]:
-        return self._with(first_plans(whole, self.capacity, self.align))
-
-    def later(self, whole: Plans, number: Array) -> Callable[[Inputs], Array]:
-        return self._with([plans.of_round(plan, number, self.capacity) for plan in whole])
-
-    def _with(self, own: Plans) -> Callable[[Inputs], Array]:
-        return lambda inputs: self.program(inputs.captured, inputs.tokens, inputs.params, own)
-
-
-def first_plans(whole: Plans, capacity: int, align: int) -> Plans:
-    """The first round always runs, so it is the one that carries a fault into the gradients."""
-    first = (plans.of_round(plan, jnp.int32(0), capacity) for plan in whole)
-    return [plans.with_rows_if_failed(plan, align) for plan in first]
+def run(exchange: Exchange, traced: Traced, inputs: RoundInputs) -> tuple[Array, Array, Array]:
+    """The tokens' results, the rounds that they took, and their choices for excluded ranks."""
+    each, count = inputs.tokens.in_chunks(exchange.chunk_size), jnp.int32(1)
+    if exchange.always_fits and len(each) == 1:
+        # The tokens travel with their ids, and do not wait for the plan.
+        rows, plan = exchange.plan_and_dispatch(inputs.tokens)
+        results = traced.expert_fn(inputs.closure, inputs.params, rows, plan)
+        y, whole = unpack(exchange.combine(results, inputs.tokens, plan)), [plan]
+    else:
+        whole = [exchange.plan(chunk) for chunk in each]
+        one_round = functools.partial(chunks.one_round, exchange, traced.expert_fn)
+        if exchange.always_fits:
+            y = one_round(inputs, whole)
+        else:
+            used = collectives.axes_used(traced.expert_fn.jaxpr).difference(traced.partners)
+            others = exchange.group.others(used)
+            count, whole = round_plans.count_rounds(
+                whole, exchange.capacity, exchange.group, others
+            )
+            y = retraced.call(functools.partial(_total, exchange, one_round), inputs, whole, count)
+    return y, count, jnp.maximum(sum(plan.num_excluded[0] for plan in whole), 0)
 
 
-def agree(count: Array, group: Group, axes: Collection[str] | None) -> Array:
-    """Makes the groups along `axes`, or all, take as many rounds. A spare round adds zero."""
-    others = [name for name, size in group.mesh_shape if name not in group.axes and size > 1]
-    return trip_count.largest(count, tuple(name for name in others if axes is None or name in axes))
+def _plans(exchange: Exchange, whole: Plans, number: Array | None = None) -> Plans:
+    """A round's plans. The first always runs, so it is the one that carries a fault's NaN."""
+    if number is not None:
+        return [round_plans.of_round(plan, number, exchange.capacity) for plan in whole]
+    first = _plans(exchange, whole, jnp.int32(0))
+    return [round_plans.with_rows_if_failed(plan, exchange.spec.align) for plan in first]
 
 
-def total(round_: Round, inputs: Inputs, whole: Plans, count: Array) -> Array:
-    """The sum of `count` rounds, and of at least one."""
-    return retraced.call(functools.partial(_total, round_), inputs, whole, count)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _total(
+    exchange: Exchange, one_round: OneRound, inputs: RoundInputs, whole: Plans, count: Array
+) -> Array:
+    first = one_round(inputs, _plans(exchange, whole))
+    return _add_rounds(exchange, whole, count, lambda own: (one_round(inputs, own), ()), first)[0]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(round_: Round, inputs: Inputs, whole: Plans, count: Array) -> Array:
-    return _add_results(round_.first(whole)(inputs), round_, inputs, whole, count)
-
-
-def _add_results(y: Array, round_: Round, inputs: Inputs, whole: Plans, count: Array) -> Array:
-    return _add_rounds((y, None), lambda j: (round_.later(whole, j)(inputs), None), count)[0]
-
-
-def _forward(round_: Round, *primals: Any) -> tuple[Array, Any]:
+def _forward(exchange: Exchange, one_round: OneRound, *primals: Any) -> tuple[Array, Any]:
     inputs, whole, count = jax.tree.map(lambda x: x.value, primals)
     varied = jax.tree.map(
         lambda x: x.value if x.perturbed and checks.is_float(x.value) else None, primals[0]
     )
-    y, pull = _vjp(round_.first(whole), varied, inputs)
-    return _add_results(y, round_, inputs, whole, count), (pull, varied, inputs, whole, count)
+    first, pull = _vjp(one_round, varied, inputs, _plans(exchange, whole))
+    y, _ = _add_rounds(exchange, whole, count, lambda own: (one_round(inputs, own), ()), first)
+    return y, (pull, varied, inputs, whole, count)
 
 
-def _backward(round_: Round, residuals: Any, dy: Array) -> tuple[Any, None, None]:
+def _backward(exchange: Exchange, one_round: OneRound, residuals: Any, dy: Array) -> Any:
     if isinstance(dy, SymbolicZero):
         return None, None, None
+
     # When JAX batches a backward rule, it minds a `spmd_axis_name` only inside a `jit`.
-    return jax.jit(functools.partial(_gradients, round_), inline=True)(residuals, dy), None, None
+    @functools.partial(jax.jit, inline=True)
+    def gradients(residuals: Any, dy: Array) -> RoundInputs:
+        pull, varied, inputs, whole, count = residuals
 
+        def terms(pull: Callable[[Array], tuple[RoundInputs]]) -> tuple[Tree, Tree]:
+            [found] = pull(dy)
+            return found._replace(params=None), found.params
 
-def _gradients(round_: Round, residuals: Any, dy: Array) -> Inputs:
-    pull, varied, inputs, whole, count = residuals
-    if jax.tree.leaves(varied.captured):
-        # Their gradients are summed over the whole mesh in each round.
-        count = agree(count, round_.group, None)
+        def of_round(own: Plans) -> tuple[Tree, Tree]:
+            return terms(_vjp(one_round, varied, inputs, own)[1])
 
-    def gradients(pull: Callable[[Array], tuple[Inputs]]) -> tuple[Tree, Tree]:
-        [found] = pull(dy)
-        return found.tokens, (found.params, found.captured)
+        others, params = _add_rounds(exchange, whole, count, of_round, *terms(pull))
+        return others._replace(params=params)
 
-    def of_round(number: Array) -> tuple[Tree, Tree]:
-        return gradients(_vjp(round_.later(whole, number), varied, inputs)[1])
-
-    tokens, (params, captured) = _add_rounds(gradients(pull), of_round, count)
-    return Inputs(tokens, params, captured)
+    return gradients(residuals, dy), None, None
 
 
 _total.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _vjp(function: Callable[[Inputs], Array], varied: Inputs, inputs: Inputs) -> tuple[Array, Any]:
+def _vjp(one_round: OneRound, varied: RoundInputs, inputs: RoundInputs, own: Plans) -> Any:
     """`jax.vjp` with respect to the inputs that are not None in `varied`."""
-    return jax.vjp(lambda some: function(merge(some, inputs)), varied)
+
+    def of_some(some: RoundInputs) -> Array:
+        options: dict[str, Any] = {"is_leaf": lambda x: x is None}
+        return one_round(
+            jax.tree.map(lambda a, b: b if a is None else a, some, inputs, **options), own
+        )
+
+    return jax.vjp(of_some, varied)
 
 
 def _add_rounds(
-    first: tuple[Tree, Tree], of_round: Callable[[Array], tuple[Tree, Tree]], count: Array
+    exchange: Exchange,
+    whole: Plans,
+    count: Array,
+    of_round: Callable[[Plans], tuple[Tree, Tree]],
+    sums: Tree,
+    by_expert: Tree = (),
 ) -> tuple[Tree, Tree]:
-    """Adds the rounds from 1 on to `first`. Each gives a pair: for tokens, and for parameters.
+    """Adds the rounds from 1 on to the first one's two terms, in float32.
 
-    The tokens' part is summed in float32. The parameters' part is too large for a wider copy, and
-    needs none: an expert's rows are consecutive, so most rounds add exactly zero to it.
+    The arrays `by_expert` are too large for a wider copy, and need none. An expert's rows are
+    consecutive, so only the last expert of a round goes on in the next, and only its sum is wide.
     """
+    body, closure = compat.closure_convert(
+        lambda j: of_round(_plans(exchange, whole, j)), jnp.int32(1)
+    )
+    # Groups that meet in one of the loop's collectives must keep in step, and a spare round adds
+    # zero. The `xla` backend's own calls are collectives too.
+    group = exchange.group
+    axes = dict(group.mesh_shape) if group.backend == "xla" else collectives.axes_used(body.jaxpr)
+    count = trip_count.largest(count, group.others(axes))
 
-    def add_one(number: Array, sums: Tree) -> Tree:
-        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), sums, of_round(number))
+    def last_experts(number: Array) -> Array:
+        last = jnp.stack([plan.row_expert[-1] for plan in _plans(exchange, whole, number)])
+        return jnp.minimum(last, whole[0].counts.size - 1)
 
-    def add_later_rounds(sums: Tree) -> Tree:
-        return lax.fori_loop(jnp.ones_like(count), count, add_one, sums)
+    def add_one(number: Array, state: Tree) -> Tree:
+        (sums, by_expert, open_sums), (terms, expert_terms) = state, body(closure, number)
+        before, after = last_experts(number - 1), last_experts(number)
 
-    if all(x.dtype == jnp.float32 for x in jax.tree.leaves(first[0])):
-        return add_later_rounds(first)
+        def add(total: Array, wide: Array, term: Array) -> tuple[Array, Array]:
+            wide += term[before].astype(wide.dtype)
+            total = (total + term).at[before].set(wide.astype(total.dtype))
+            goes_on = jnp.expand_dims(before == after, range(1, wide.ndim))
+            return total, jnp.where(goes_on, wide, _widened(total[after]))
 
-    def widen_and_add(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
-        is_due, (tokens, params) = state
-        wide = jax.tree.map(lambda x: x.astype(jnp.float32), tokens)
-        wide, params = add_later_rounds((wide, params))
-        tokens = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, tokens)
-        return jnp.zeros_like(is_due), (tokens, params)
+        pairs = jax.tree.map(add, by_expert, open_sums, expert_terms)
+        by_expert, open_sums = (
+            jax.tree.map(lambda _, p, i=i: p[i], by_expert, pairs) for i in (0, 1)
+        )
+        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), sums, terms), by_expert, open_sums
 
-    # The casts must not run when there is only one round. They are in a loop of one turn at most,
+    def add_all(state: Tree) -> Tree:
+        is_due, sums, by_expert = state
+        open_sums = jax.tree.map(lambda total: total[last_experts(jnp.int32(0))], by_expert)
+        wide, open_sums = jax.tree.map(_widened, (sums, open_sums))
+        wide, by_expert, _ = lax.fori_loop(
+            jnp.int32(1), count, add_one, (wide, by_expert, open_sums)
+        )
+        sums = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, sums)
+        return jnp.zeros_like(is_due), sums, by_expert
+
+    # The casts must not run when there is only one round. They are in a loop of one step at most,
     # and not in a conditional, since XLA may copy what passes through a conditional.
-    return lax.while_loop(lambda state: state[0], widen_and_add, (count > 1, first))[1]
+    return lax.while_loop(lambda state: state[0], add_all, (count > 1, sums, by_expert))[1:]
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x

@@ -13,7 +13,7 @@ from jax_ep._src.backends.base import Array, Tree
 from jax_ep._src.common import compat
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.common.group import as_axes, parse_axes
-from jax_ep._src.layer.tokens import Tokens, checks_vma, repeat_last
+from jax_ep._src.layer.tokens import Tokens, repeat_last
 from jax_ep._src.runtime import registry
 
 AnyMesh = Mesh | AbstractMesh
@@ -21,7 +21,7 @@ Axes = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Partition:
     """How a layer's arrays lie on the mesh. The specs name only axes in `mapped`."""
 
     mesh: AnyMesh
@@ -38,6 +38,11 @@ class Layout:
     token_axes: Axes
     # How many shards of `token_spec` a device gets, because `out_spec` uses their axes for the row.
     merged: int
+    # The next three have the caller's axes too: those that `token_spec` cuts a row along, or None
+    # without one; those that cut each leaf of the parameters; and those that cut an `Mlp`'s F.
+    row_axes: frozenset[str] | None
+    param_axes: tuple[frozenset[str], ...] = ()
+    f_axes: Axes = ()
 
     @property
     def ids_spec(self) -> PartitionSpec:
@@ -51,10 +56,9 @@ class Layout:
     def y_spec(self) -> PartitionSpec:
         return as_spec(self.token_dims + self.y_dims)
 
-    @property
-    def other_axes(self) -> set[str]:
-        """The mapped axes that lead to other groups."""
-        return {a for a in self.mapped if a not in self.expert_axes and self.mesh.shape[a] > 1}
+    def larger(self, axes: Iterable[str]) -> Axes:
+        """Those of the axes that have more than one device."""
+        return tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
 
 
 def find_mesh(mesh: Any, axis_name: Any, arrays: Sequence[Array]) -> tuple[AnyMesh, Axes]:
@@ -110,11 +114,18 @@ def dims_of(spec: PartitionSpec, among: Collection[str]) -> tuple[Axes, ...]:
     return tuple(tuple(a for a in axes_of([entry]) if a in among) for entry in spec.partitions)
 
 
+def along(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    """The spec without the other axes."""
+    return as_spec(dims_of(spec, axes), spec.reduced)
+
+
 def shards(mesh: AnyMesh, axes: Iterable[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def lay_out(mesh: AnyMesh, axes: Axes, token_spec: Any, out_spec: Any, given: Tokens) -> Layout:
+def partition_of(
+    mesh: AnyMesh, axes: Axes, token_spec: Any, out_spec: Any, given: Tokens
+) -> Partition:
     shape = given.ids.shape[:-1]
     leading = len(shape)
     callers = {*mesh.manual_axes, *compat.vmapped_mesh_axes()}
@@ -138,14 +149,15 @@ def lay_out(mesh: AnyMesh, axes: Axes, token_spec: Any, out_spec: Any, given: To
     token_axes = tuple(axis for axis in mesh.axis_names if axis in named)
     shared = [a for a in token_axes if a in mapped and a not in axes_of(token_dims)]
     # Without `check_vma` no type varies, so the types would not show that the tokens differ.
-    if is_manual and has_token_spec and checks_vma(axes):
+    if is_manual and has_token_spec and compat.checks_vma(axes):
         varying = map(compat.varying_axes, jax.tree.leaves(given))
         differing = set(axes_of(token_spec.partitions)).union(*varying)
         shared += [axis for axis in axes if axis not in differing]
     shared = [axis for axis in shared if mesh.shape[axis] > 1]
-    return Layout(
+    row_axes = frozenset(axes_of(token_spec.partitions[leading:])) if has_token_spec else None
+    return Partition(
         *(mesh, axes, mapped, token_dims, dims[leading:], y_dims),
-        *(tuple(shared), token_axes, shards(mesh, merged)),
+        *(tuple(shared), token_axes, shards(mesh, merged), row_axes),
     )
 
 
@@ -158,17 +170,17 @@ def _fit(dims: Sequence[Axes], shape: Sequence[int], mesh: AnyMesh) -> tuple[Axe
     return tuple(map(fit, dims, shape))
 
 
-def param_specs(given: Any, layout: Layout, params: Tree) -> Tree:
-    """A spec for each leaf."""
-    axes = layout.expert_axes
-    first = tuple(axis for axis in axes if axis in layout.mapped)
+def param_specs(given: Any, partition: Partition, params: Tree) -> Tree:
+    """A spec for each leaf. It names the caller's axes too."""
+    axes = partition.expert_axes
+    first = tuple(axis for axis in axes if axis in partition.mapped)
 
     def for_subtree(path: Any, spec: Any, subtree: Tree) -> Tree:
         name = "param_specs" + jax.tree_util.keystr(path)
         spec = jax.P(axes) if spec is None else spec
-        _require_spec(name, spec, layout.mesh)
-        dims = dims_of(spec, layout.mapped)
-        if axes_of(dims[:1]) != first:
+        _require_spec(name, spec, partition.mesh)
+        dims = dims_of(spec, partition.mesh.axis_names)
+        if axes_of(dims_of(spec, partition.mapped)[:1]) != first:
             raise ArgumentError(
                 f"{name} is {spec}, but the experts are spread over {axes}; pass a spec that "
                 f"begins as {jax.P(axes)} does"
@@ -178,7 +190,7 @@ def param_specs(given: Any, layout: Layout, params: Tree) -> Tree:
             # A parameter that stays `reduced` gets a gradient that is not summed yet. That is
             # possible only along the axes where the devices have different tokens.
             reduced = spec.reduced | jax.typeof(leaf).sharding.spec.reduced
-            free = set(layout.token_axes).intersection(layout.mesh.explicit_axes)
+            free = set(partition.token_axes).intersection(partition.mesh.explicit_axes)
             return as_spec(dims, reduced & (free - set(axes_of(dims))))
 
         return jax.tree.map(for_leaf, subtree)
@@ -247,16 +259,14 @@ def place(name: str, array: Array, spec: PartitionSpec, mesh: AnyMesh) -> Array:
             )
     if not mesh.explicit_axes:
         return array
-    explicit = as_spec(dims_of(spec, mesh.explicit_axes), spec.reduced)
-    return jax.sharding.reshard(array, NamedSharding(mesh, explicit))
+    return jax.sharding.reshard(array, NamedSharding(mesh, along(spec, mesh.explicit_axes)))
 
 
-def place_result(y: Array, out_spec: PartitionSpec, layout: Layout) -> Array:
+def place_result(y: Array, out_spec: PartitionSpec, partition: Partition) -> Array:
     """Moves the result's tokens to where `out_spec` wants them, as far as their number allows."""
-    mesh, dims = layout.mesh, dims_of(out_spec, layout.mapped)
-    dims = _fit(dims, y.shape, mesh)
-    y = place("y", y, as_spec(dims), mesh)
+    mesh = partition.mesh
+    spec = as_spec(_fit(dims_of(out_spec, partition.mapped), y.shape, mesh))
+    y = place("y", y, spec, mesh)
     if not mesh.auto_axes:
         return y
-    auto = as_spec(dims_of(as_spec(dims), mesh.auto_axes))
-    return lax.with_sharding_constraint(y, NamedSharding(mesh, auto))
+    return lax.with_sharding_constraint(y, NamedSharding(mesh, along(spec, mesh.auto_axes)))

@@ -1,5 +1,6 @@
-"""Divides tokens among the devices that share them, and gathers them again."""
+"""Divides tokens among devices and among chunks, and puts them together again."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,39 @@ class Tokens(NamedTuple):
     ids: Array
     weights: Array | None
 
+    def resized(self, length: int) -> "Tokens":
+        """The first so many, filled up with tokens that choose no expert."""
+        ids = self.ids[:length]
+        x, weights = jax.tree.map(lambda a: repeat_last(a[:length], length), (self.x, self.weights))
+        return Tokens(
+            x, jnp.pad(ids, [(0, length - len(ids)), (0, 0)], constant_values=-1), weights
+        )
+
+    def own_share(self, axes: tuple[str, ...]) -> "Tokens":
+        """This device's share of the tokens that all devices along `axes` hold."""
+        padded = self.resized(len(self.ids) + -len(self.ids) % lax.axis_size(axes))
+        return jax.tree.map(lambda array: own_slice(array, axes), padded)
+
+    def in_chunks(self, size: int) -> list["Tokens"]:
+        """Of n chunks of that size, token t goes to chunk `t % n`.
+
+        Neighbouring tokens tend to choose the same experts, so chunks of consecutive tokens would
+        be less evenly loaded.
+        """
+        if len(self.ids) == size:
+            return [self]
+        count = -(-len(self.ids) // size)
+        padded = self.resized(count * size)
+        return [jax.tree.map(lambda a, i=i: a[i::count], padded) for i in range(count)]
+
+
+def join_chunks(results: Sequence[Array], length: int) -> Array:
+    """Undoes `Tokens.in_chunks`, for `length` tokens."""
+    if len(results) == 1:
+        return results[0]
+    size, *row = results[0].shape
+    return jnp.stack(results, 1).reshape(size * len(results), *row)[:length]
+
 
 def repeat_last(array: Array, length: int) -> Array:
     """Lengthens the first axis with copies of its last entry, which get no gradient.
@@ -29,29 +63,10 @@ def repeat_last(array: Array, length: int) -> Array:
     return jnp.concatenate([array, jnp.broadcast_to(last, (length - len(array), *last.shape[1:]))])
 
 
-def padded(tokens: Tokens, length: int) -> Tokens:
-    """The tokens, filled up with tokens that choose no expert."""
-    x, weights = jax.tree.map(lambda a: repeat_last(a, length), (tokens.x, tokens.weights))
-    ids = jnp.pad(tokens.ids, [(0, length - len(tokens.ids)), (0, 0)], constant_values=-1)
-    return Tokens(x, ids, weights)
-
-
-def in_parts(tokens: Tokens, parts: int) -> Tokens:
-    """The tokens as `[parts, n, ...]`, padded."""
-    each = -(-len(tokens.ids) // parts)
-    tokens = padded(tokens, parts * each)
-    return jax.tree.map(lambda a: a.reshape(parts, each, *a.shape[1:]), tokens)
-
-
-def own_share(tokens: Tokens, axes: tuple[str, ...]) -> Tokens:
-    """This device's share of the tokens that all devices along `axes` hold."""
-    index = lax.axis_index(axes)
-    parts = in_parts(tokens, lax.axis_size(axes))
-    return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False), parts)
-
-
 def own_slice(array: Array, axes: tuple[str, ...], dimension: int = 0) -> Array:
     """This device's part of a dimension that the devices along `axes` divide evenly."""
+    if not axes:
+        return array
     size = array.shape[dimension] // lax.axis_size(axes)
     return lax.dynamic_slice_in_dim(array, lax.axis_index(axes) * size, size, dimension)
 
@@ -60,9 +75,5 @@ def gather(tree: Tree, axes: tuple[str, ...]) -> Tree:
     """The tokens of all devices along `axes`, with a type that says that all have the same."""
     # Without `check_vma`, each device holds only a part of a cotangent, and the parts must be added
     # up. Only the transpose of the plain all-gather does that.
-    return lax.all_gather(tree, axes, tiled=True, to="invarying" if checks_vma(axes) else "varying")
-
-
-def checks_vma(axes: tuple[str, ...]) -> bool:
-    """Whether types follow those axes: `check_vma` is on, and JAX does not hide them all."""
-    return bool(compat.varying_axes(lax.pcast(jnp.int32(0), axes, to="varying")))
+    to = "invarying" if compat.checks_vma(axes) else "varying"
+    return lax.all_gather(tree, axes, tiled=True, to=to) if axes else tree

@@ -95,7 +95,7 @@ def plan_and_dispatch(
                 *operands, group=group, plan=spec, spec=move, weighted=weighted, separable=separable
             )
         )
-    arrays = plan(ids, group, spec)
+    arrays = plan(ids, group, spec, later_weights)
     return arrays, exchange.dispatch(arrays.routing, leaves, weights, group=group, spec=move)
 
 

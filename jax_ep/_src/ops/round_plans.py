@@ -15,7 +15,7 @@ from jax_ep._src.backends.base import Array, PlanSpec
 from jax_ep._src.common.group import Group
 from jax_ep._src.ops import operands
 from jax_ep._src.ops.plan import Plan, from_arrays
-from jax_ep._src.primitives import maximum, planning
+from jax_ep._src.primitives import maximum, planning, trip_count
 
 # A plan for each chunk of the tokens.
 Plans = list[Plan]
@@ -28,7 +28,7 @@ def of_all_rounds(
 
     `weights` are those that its combines will take.
     """
-    spec = dataclasses.replace(spec, capacity=spec.capacity + -spec.capacity % capacity)
+    spec = dataclasses.replace(spec, capacity=spec.capacity + -spec.capacity % max(capacity, 1))
     [ids] = operands.varying(group, ids)
     return from_arrays(planning.plan(ids, group, spec, weights), group.axes, batched=False)
 
@@ -57,14 +57,19 @@ def of_round(whole: Plan, number: Array, capacity: int) -> Plan:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("capacity", "group"), inline=True)
-def count_rounds(whole: Plans, capacity: int, group: Group) -> tuple[Array, Plans]:
+@functools.partial(jax.jit, static_argnames=("capacity", "group", "others"), inline=True)
+def count_rounds(
+    whole: Plans, capacity: int, group: Group, others: tuple[str, ...]
+) -> tuple[Array, Plans]:
     """Returns the rounds that the fullest chunk of the group's fullest rank needs, and `whole`.
 
     If the count fails, `whole` is marked as failed, so that a part of the result cannot pass for
-    all of it.
+    all of it. The groups along `others` are counted too. That comes first, because an excluded
+    device could not pass its group's count on to them.
     """
     needed = functools.reduce(jnp.maximum, (plan.rows_needed for plan in whole), jnp.int32(0))
+    if others:
+        needed = jnp.maximum(needed, trip_count.largest(needed[0], others))
     most = planning.named(maximum.over_group(needed, group, whole[0]._routing.rank_of.shape))
 
     def marked(plan: Plan) -> Plan:
