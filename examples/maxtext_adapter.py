@@ -61,7 +61,9 @@ _UNSERVED = {
         "defer_small_all_reduces",
         "moe_dropless_fallback",
         "moe_log_max_load_ratio",
+        "log_required_ragged_buffer_factor",
     ),
+    "jax_ep.moe always overlaps its chunks": ("moe_chunk_barrier",),
     "the adapter serves one fixed mesh of running processes": (
         "compile_topology",
         "elastic_enabled",
@@ -136,8 +138,9 @@ class _Axes:
             return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
         inner = resolve("mlp_no_fsdp")
-        width = tuple(axis for axis in resolve("activation_embed") if axis in inner)
-        return cls(resolve("activation_batch"), resolve("activation_norm_length"), inner, width)
+        width = tuple(axis for axis in resolve("activation_embed_routed") if axis in inner)
+        sequence = resolve("activation_norm_length_routed")
+        return cls(resolve("activation_batch"), sequence, inner, width)
 
 
 def _most_tokens(config: Any, mesh: Mesh, axes: _Axes) -> int:
@@ -164,13 +167,16 @@ def _routed_experts(
     **routing: Any,
 ) -> tuple[Array, Array | None, Array | None]:
     """Takes the place of `RoutedMoE.sparse_matmul`. Routing stays MaxText's own."""
+    config = layer.config
     weights, ids = layer.get_topk(logits, unbiased_logits, layer.rngs, **routing)
+    # In a forced routing, MaxText takes every id that is no expert for an unused choice.
+    ids = jnp.where(maxtext_moe.valid_expert_mask(ids, layer.num_experts), ids, -1)
     # Llama 4 scales a token before its expert, by the sigmoid of the router's score.
-    is_llama4 = layer.config.decoder_block == DecoderBlockType.LLAMA4
+    is_llama4 = config.decoder_block == DecoderBlockType.LLAMA4
     if is_llama4:
         weights = jax.nn.sigmoid(weights.astype(jnp.float32)).astype(layer.dtype)
 
-    axes = _Axes.of(layer.config, layer.mesh)
+    axes = _Axes.of(config, layer.mesh)
     inner, width = axes.inner or None, axes.width or None
     kernel_specs = [P(AXIS, None, inner), P(AXIS, None, inner), P(AXIS, inner, None)]
     bias_specs = [P(AXIS, inner), P(AXIS, inner), P(AXIS, width)]
@@ -188,8 +194,12 @@ def _routed_experts(
         out_spec=P(axes.batch or None, axes.sequence or None, width),
         wire=wire,
         weights_on="input" if is_llama4 else "output",
+        chunks=config.num_moe_token_chunks,
+        spare=config.expert_replicas_per_device,
     )
-    loss = _balance_loss(layer, ids, logits, unbiased_logits, routing.get("token_mask"))
+    # The router's bias must not reach the gradient of the loss.
+    scores = logits if unbiased_logits is None else unbiased_logits
+    loss = _balance_loss(layer, axes, ids, scores, routing.get("token_mask"))
     return y.astype(layer.dtype), loss, _bias_update(layer, ids)
 
 
@@ -211,7 +221,8 @@ def _experts(
 
     with jax.default_matmul_precision(_value(config, "matmul_precision")):
         # These policies may save the activation's arguments by name, and `gated_mlp` hides them.
-        if _value(config, "remat_policy").startswith(("minimal", "custom")):
+        if (_value(config, "remat_policy") or "none").startswith(("minimal", "custom")):
+            rows = checkpoint_name(rows, "moe_x_sorted")
             gated = finish(jax_ep.ragged_dot(rows, gate, sizes), gate_bias, "mlpwi_0")
             linear = finish(jax_ep.ragged_dot(rows, up, sizes), up_bias, "mlpwi_1")
             result = jax_ep.ragged_dot(activation(gated, linear), down, sizes)
@@ -227,17 +238,34 @@ def _experts(
 
 
 def _balance_loss(
-    layer: Any, ids: Array, logits: Array, unbiased_logits: Array | None, mask: Array | None
+    layer: Any, axes: _Axes, ids: Array, scores: Array, mask: Array | None
 ) -> Array | None:
     config = layer.config
     is_training = config.model_call_mode != "inference"
     if config.load_balance_loss_weight <= 0 or layer.is_hash_routing or not is_training:
         return None
     if maxtext_moe.uses_megatron_seq_aux_loss(config):
-        scores = logits if unbiased_logits is None else unbiased_logits
         return layer.megatron_seq_aux_loss(scores, token_mask=mask)
-    chances = jax.nn.softmax(logits.astype(jnp.float32)).astype(layer.dtype)
-    return layer.load_balance_loss(ids, chances, token_mask=mask)
+
+    # `sparse_matmul` takes each chunk of each device's part of a sequence for a sequence.
+    batch, length = ids.shape[:2]
+    shards = math.gcd(length, math.prod(layer.mesh.shape[axis] for axis in axes.sequence))
+    chunks = math.gcd(length // shards, config.num_moe_token_chunks)
+    chances = jax.nn.softmax(scores.astype(jnp.float32)).astype(layer.dtype)
+    ids, chances, mask = jax.tree.map(
+        lambda array: array.reshape(batch, shards, chunks, -1, *array.shape[2:]),
+        (ids, chances, mask),
+    )
+
+    def of_part(ids: Array, chances: Array, mask: Array | None) -> Array:
+        return layer.load_balance_loss(ids, chances, token_mask=mask)
+
+    losses = jax.vmap(jax.vmap(of_part, 1), 1)(ids, chances, mask)  # [shards, chunks]
+    if mask is None:
+        return losses.mean()
+    # Within a chunk, the mean is over the parts that are not all padding.
+    parts = mask.any(axis=3).sum(axis=0)
+    return ((losses * parts).sum(axis=0) / jnp.maximum(parts.sum(axis=0), 1)).mean()
 
 
 def _bias_update(layer: Any, ids: Array) -> Array | None:

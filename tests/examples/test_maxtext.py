@@ -1,4 +1,4 @@
-"""examples/maxtext_adapter.py against MaxText's own dense layer.
+"""examples/maxtext_adapter.py against MaxText's own dense and sparse layers.
 
 These tests run where MaxText is installed, and docs/maxtext.md says how to install it.
 """
@@ -38,10 +38,11 @@ TINY = """
     base_emb_dim=32 base_mlp_dim=16 base_moe_mlp_dim=16 base_num_query_heads=4 base_num_kv_heads=4
     head_dim=8 vocab_size=64 base_num_decoder_layers=2 num_experts=8 max_target_length=16
     max_prefill_predict_length=8 per_device_batch_size=1 ici_fsdp_parallelism=1
-    sharding_tolerance=1 load_balance_loss_weight=0.01
+    sharding_tolerance=1
 """
 # The dense layer does not run with tensor parallelism on Explicit axes.
-DENSE = "sparse_matmul=false shard_mode=auto"
+DENSE = "sparse_matmul=false shard_mode=auto expert_replicas_per_device=0"
+BALANCED = "load_balance_loss_weight=1"
 MODELS = {
     "mixtral": "model_name=mixtral-8x7b",
     "deepseek": """
@@ -116,9 +117,11 @@ def loss_and_gradients(config):
 
     shape = (config.micro_batch_size_to_train_on, config.max_target_length)
     batch = {name: rng.integers(0, 64, shape, np.int32) for name in ("inputs", "targets")}
+    is_padded = config.moe_exclude_padding_from_routing
+    lengths = rng.integers(1 if is_padded else shape[1], shape[1] + 1, (shape[0], 1))
     for name in ("inputs", "targets"):
         batch[f"{name}_position"] = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
-        batch[f"{name}_segmentation"] = np.ones(shape, np.int32)
+        batch[f"{name}_segmentation"] = np.int32(np.arange(shape[1]) < lengths)
 
     with jax.set_mesh(mesh), logical_axis_rules(config.logical_axis_rules):
         _, model = model_creation_utils.create_nnx_abstract_model(config, mesh)
@@ -135,15 +138,27 @@ def loss_and_gradients(config):
         return jax.device_get(lowered.compile()(*inputs)), lowered.as_text()
 
 
+def assert_close(found, wanted):
+    kernels = []
+    for (path, right), mine in zip(
+        jax.tree.leaves_with_path(wanted), jax.tree.leaves(found), strict=True
+    ):
+        name, largest = jax.tree_util.keystr(path), np.abs(right).max()
+        np.testing.assert_allclose(mine, right, 0, 2e-4 * largest + 1e-8, False, err_msg=name)
+        kernels += [largest] * ("['wo'].value" in name)
+    assert kernels and min(kernels) > 1e-5
+
+
 # Every model meets FSDP, tensor, sequence and pipeline parallelism.
 CASES = [
-    ("mixtral", "fsdp", ""),
+    ("mixtral", "fsdp", BALANCED),
     ("mixtral", "tensor+sequence", ""),
-    ("mixtral", "pipeline", ""),
+    ("mixtral", "pipeline", BALANCED),
     ("mixtral", "context", "prefuse_moe_weights=true remat_policy=minimal"),
     ("mixtral", "fsdp+tensor", "shard_mode=explicit"),
-    ("mixtral", "one-rank", ""),
-    ("deepseek", "fsdp+tensor", "moe_use_megatron_seq_aux_loss=true"),
+    ("mixtral", "one-rank", "remat_policy=none"),
+    ("mixtral", "expert", "expert_replicas_per_device=1 remat_policy=custom moe_x_sorted=device"),
+    ("deepseek", "fsdp+tensor", f"{BALANCED} moe_use_megatron_seq_aux_loss=true"),
     ("deepseek", "sequence", ""),
     ("deepseek", "pipeline", ""),
     ("gpt-oss", "fsdp", ""),
@@ -163,15 +178,40 @@ def test_the_loss_and_its_gradients_are_the_dense_layers(maxtext, model, mesh, m
     jax_ep.check()
     wanted, dense = loss_and_gradients(maxtext.config(model, mesh, f"{more} {DENSE}"))
     assert "jax_ep_host_combine" in program and "jax_ep" not in dense
+    assert_close(found, wanted)
 
-    kernels = []
-    for (path, right), mine in zip(
-        jax.tree.leaves_with_path(wanted), jax.tree.leaves(found), strict=True
-    ):
-        name, largest = jax.tree_util.keystr(path), np.abs(right).max()
-        np.testing.assert_allclose(mine, right, 0, 2e-4 * largest + 1e-8, False, err_msg=name)
-        kernels += [largest] * ("['wo'].value" in name)
-    assert kernels and min(kernels) > 1e-5
+
+@pytest.mark.parametrize(
+    ("model", "mesh", "more"),
+    [
+        ("deepseek", "fsdp", ""),
+        ("mixtral", "fsdp", "num_moe_token_chunks=2"),
+        ("mixtral", "fsdp+tensor", "shard_mode=explicit num_moe_token_chunks=2"),
+        ("deepseek", "context", "num_moe_token_chunks=2 moe_exclude_padding_from_routing=true"),
+    ],
+)
+def test_the_balance_loss_has_the_gradient_of_the_sparse_layers(maxtext, model, mesh, more):
+    """The dense layer's differs. The sparse one reports the loss of its first device alone."""
+    more = f"{BALANCED} {more}"
+    config = maxtext.config(model, mesh, more)
+    # On the CPU, the sparse layer runs only with no expert parallelism.
+    fsdp = config.ici_expert_parallelism * config.ici_fsdp_parallelism
+    sparse = f"{more} ici_expert_parallelism=1 ici_fsdp_parallelism={fsdp}"
+    ((_, (_, steps)), gradients), _ = loss_and_gradients(maxtext.config(model, mesh, sparse))
+    maxtext.install(config, backend="host")
+    ((_, (_, our_steps)), our_gradients), _ = loss_and_gradients(config)
+    jax_ep.check()
+    assert_close((our_steps, our_gradients), (steps, gradients))
+
+
+def test_chunks_and_replicas_reach_the_layer(maxtext, monkeypatch):
+    given, moe = [], jax_ep.moe
+    monkeypatch.setattr(jax_ep, "moe", lambda *a, **k: given.append(k) or moe(*a, **k))
+    options = "num_moe_token_chunks=2 expert_replicas_per_device=1"
+    config = maxtext.config("mixtral", "expert", options)
+    maxtext.install(config, backend="host")
+    loss_and_gradients(config)
+    assert {(options["chunks"], options["spare"]) for options in given} == {(2, 1)}
 
 
 @pytest.mark.parametrize(("policy", "is_fused"), [("full", True), ("minimal", False)])
@@ -213,6 +253,7 @@ def test_init_gets_the_tokens_of_one_device(maxtext, monkeypatch, mesh, tokens):
         "ragged_buffer_factor=2.0",
         "custom_mesh_and_rule=cp-as-ep",
         "use_2d_fsdp_sharding=true",
+        "moe_chunk_barrier=true",
     ],
 )
 def test_what_it_cannot_serve_is_refused_by_name(maxtext, option):
