@@ -1,6 +1,7 @@
 """Expert-parallel dispatch and combine for JAX. docs/api.md is the reference."""
 
-from jax_ep._src.balancing.placement import Placement, balance
+from jax_ep._src.balancing.balance import balance
+from jax_ep._src.balancing.placement import Placement
 from jax_ep._src.common.errors import Error
 from jax_ep._src.experts.gated_mlp import gated_mlp
 from jax_ep._src.experts.quantize import quantize_weights

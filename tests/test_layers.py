@@ -8,8 +8,8 @@ import pytest
 from tests.support.commands import ROOT
 
 PYTHON = [
-    *("common", "fp8", "coordination", "transport", "faults", "recovery", "runtime", "balancing"),
-    *("backends", "primitives", "ops", "experts", "layer", "tools"),
+    *("common", "fp8", "coordination", "transport", "faults", "recovery", "runtime"),
+    *("backends", "primitives", "ops", "experts", "balancing", "layer", "tools"),
 ]
 # Folders of one group are at the same level.
 NATIVE = [

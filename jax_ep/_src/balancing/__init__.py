@@ -1,1 +1,1 @@
-"""`balance` and `Placement`. docs/moe.md is the user's view."""
+"""`balance` and `Placement`. docs/serving.md is the user's view."""
