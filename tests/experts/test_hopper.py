@@ -71,6 +71,16 @@ def test_the_fp8_mlp_lowers_to_two_kernels(lower_for):
     assert (text.count("custom_call @mosaic_gpu"), warned) == (2, [])
 
 
+def test_a_kernel_lowers_to_the_same_bytes_whatever_came_before_and_wherever_its_source_is(
+    lower_for,
+):
+    """The persistent cache's key is made of these bytes."""
+    arrays = np.ones((8, 64), BFLOAT16), np.ones((2, 64, 64), BFLOAT16), np.int32([3, 4])
+    first, second = (lower_for(H100, jax_ep.ragged_dot, *arrays)[0] for _ in range(2))
+    assert "@mosaic_gpu" in first and first == second
+    assert str(commands.ROOT) not in first
+
+
 @pytest.mark.parametrize(("num_sms", "wanted"), [(None, 100), (7, 7)])
 @pytest.mark.parametrize("name", ["ragged_dot", "gated_mlp"])
 def test_both_passes_keep_to_the_sms_that_an_exchange_leaves(

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, mlir
 
 from jax_ep._src.common import compat
 from jax_ep._src.experts import choice
 from jax_ep._src.experts.forms import DEFAULT_PRECISION, Call, Form, without_tail
+from jax_ep._src.experts.hopper import cache_key
 from jax_ep._src.primitives.define import register_batching
 
 
@@ -31,7 +33,12 @@ def define(
         def run(token: None, *arrays: Array) -> tuple[None, Sequence[Array]]:
             return token, implement(platform, *arrays, **params)
 
-        return compat.lower_with_token(run, ctx, operands)
+        results = compat.lower_with_token(run, ctx, operands)
+        if platform == "gpu":
+            cache_key.strip_kernels(
+                ir.InsertionPoint.current.block, ctx.module_context.symbol_table
+            )
+        return results
 
     @functools.partial(jax.jit, static_argnums=0)
     def jitted(params: tuple[tuple[str, Any], ...], *arrays: Array) -> list[Array]:
