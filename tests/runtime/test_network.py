@@ -1,6 +1,9 @@
 """The path between nodes: the test network's teeth, settings, and the finding of nodes."""
 
 import itertools
+import mmap
+import os
+import pathlib
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import pytest
 import jax_ep
 from jax_ep._src import transport
 from jax_ep._src.common import native
+from jax_ep._src.faults.local_group import LocalGroup
 from jax_ep._src.runtime import links, topology
 from tests.support.faults import Disagreement
 from tests.support.job import (
@@ -167,6 +171,45 @@ def test_init_names_a_pair_of_ranks_that_the_network_does_not_join(monkeypatch, 
     with pytest.warns(UserWarning, match=f"falls back.*{symptom}") as warned:
         jax_ep.init(make_mesh((8,), (AXIS,)), AXIS, **sizes)
     assert (len(warned), jax_ep.info().backend) == (1, "xla")
+
+
+def restore_old_bytes(address, source):
+    """Zeroes the word that `source` has put on channel 0. A buffer's address holds its start."""
+    word = (1 + source * native.limits().MAX_CHANNELS) * 0x9E3779B97F4A7C15 % 2**64
+    for path in pathlib.Path("/proc/self/fd").iterdir():
+        if "memfd:jax-ep" in os.path.realpath(path):
+            with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+                if memory[:8].hex() in address:
+                    at = memory.find(word.to_bytes(8, "little"))
+                    memory[at : at + 8] = bytes(8)
+
+
+def test_init_names_a_rank_that_reads_stale_bytes_from_its_forwarder(monkeypatch):
+    """Rank 3 has seen the word of rank 1, but rank 2 finds the bytes that were there before."""
+    prepare, verify, addresses, steps = LocalGroup.prepare, links._verify, {}, []
+
+    def note_address(group, rank, buffer, **options):
+        address = prepare(group, rank, buffer, **options)
+        addresses.setdefault(rank, address)
+        return address
+
+    def verify_and_go_stale(group, rank, *arguments):
+        verify(group, rank, *arguments)
+        if rank == 3 and not steps:
+            steps.append(restore_old_bytes(addresses[3], source=1))
+
+    monkeypatch.setattr(LocalGroup, "prepare", note_address)
+    monkeypatch.setattr(links, "_verify", verify_and_go_stale)
+    message = "rank 2 .* read stale bytes from the inbox of rank 3 .* ranks_per_node=1"
+    with pytest.raises(jax_ep.Error, match=message):
+        Job("host", 4, ranks_per_node=2)
+
+
+def test_init_forwards_several_words_on_each_link_and_on_no_other(monkeypatch, tmp_path):
+    monkeypatch.setenv("_JAX_EP_TEST_NETWORK_LOG", str(tmp_path))
+    Job("host", 6, ranks_per_node=3, num_sms=1)
+    # One word for each remote rank, and then four rounds of a request and a word on the one link.
+    assert (tmp_path / "0").read_text().splitlines() == ["0 8"] * 3 + ["0 0", "0 8"] * 4
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def _link(site: _Site, nodes: list[list[int]], network: Transport | None) -> Con
     try:
         _allocate_and_map(site, local_groups, connection.group.key, layout)
         try:
-            links.prove(list(local_groups.values()), timeout)
+            links.prove(list(local_groups.values()), queues is not None, timeout)
         except StepError as error:
             raise _Unusable(str(error)) from None
         label = rendezvous.on_every_process(lambda: uuid.uuid4().hex, timeout)[0]

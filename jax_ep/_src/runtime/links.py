@@ -1,6 +1,7 @@
 """Tests the links between ranks before `init` trusts them, and warns if a machine is split up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from jax_ep._src import transport
 from jax_ep._src.common.errors import StateError, warn
@@ -9,12 +10,9 @@ from jax_ep._src.faults.local_group import LocalGroup
 
 # Every write has been issued before this deadline starts, so it only has to cover the wire.
 _SECONDS = 5.0
+# In the check of forwarding the ranks wait for each other, so this covers their uneven start too.
+_FORWARDING_SECONDS = 30.0
 
-_SYMPTOMS = {
-    "no_signal": "a signal from {peer} did not reach {me} in {seconds:g} s",
-    "bad_write": "a signal from {peer} reached {me}, but the data before it did not",
-    "bad_read": "{me} cannot read what {peer} has written to its own memory",
-}
 _IN_A_NODE = (
     "With the IOMMU or ACS on, PCIe can report peer access and lose a kernel's stores; turn them "
     f"off, or go through the NICs with ranks_per_node=1 and {transport.NO_PEER_ACCESS}"
@@ -22,41 +20,54 @@ _IN_A_NODE = (
 _BETWEEN_NODES = (
     f"Check the NICs of those two and the fabric between them, with {transport.VERBOSE}"
 )
+_OF_LINKS = {
+    "no_signal": "a signal from {peer} did not reach {me} in {seconds:g} s. {cure}",
+    "bad_write": "a signal from {peer} reached {me}, but the data before it did not. {cure}",
+    "bad_read": "{me} cannot read what {peer} has written to its own memory. {cure}",
+}
+_OF_FORWARDING = _OF_LINKS | {
+    "bad_read": "{me} read stale bytes from the inbox of {peer}, so a NIC's writes do not reach a "
+    "GPU's neighbours in time on that machine. Please report this, and pass ranks_per_node=1, "
+    "with which no rank reads another's inbox",
+}
 
 
-def prove(local_groups: Sequence[LocalGroup], timeout: float) -> None:
-    """Kernels write to, signal and read every peer, from as many blocks as there are queue pairs.
+def prove(local_groups: Sequence[LocalGroup], spans_nodes: bool, timeout: float) -> None:
+    """Kernels take data along every path, from as many blocks as there are queue pairs.
 
     Every process calls it. If any link fails, all raise the same `StepError`.
     """
+    ranks = [(group, rank) for group in local_groups for rank in group.endpoints]
 
     def send() -> None:
-        for group in local_groups:
-            for endpoint in group.endpoints.values():
-                endpoint.send_link_checks(group.queues)
+        for group, rank in ranks:
+            group.endpoints[rank].send_link_checks(group.queues)
 
-    def verify() -> None:
-        # We stop at the first broken link, because each further one could take the whole deadline.
-        if failure := next((text for group in local_groups for text in _failures(group)), None):
-            raise StateError(failure)
+    def verify(symptoms: dict[str, str], seconds: float) -> None:
+        # The ranks of one process run side by side, because in forwarding they wait for each other.
+        with ThreadPoolExecutor(max(len(ranks), 1)) as threads:
+            for outcome in [threads.submit(_verify, *one, symptoms, seconds) for one in ranks]:
+                outcome.result()
 
     rendezvous.on_every_process(send, timeout)
-    rendezvous.on_every_process(verify, timeout + _SECONDS)
+    rendezvous.on_every_process(lambda: verify(_OF_LINKS, _SECONDS), timeout + _SECONDS)
+    if spans_nodes:
+        seconds = _FORWARDING_SECONDS
+        rendezvous.on_every_process(lambda: verify(_OF_FORWARDING, seconds), timeout + seconds)
 
 
-def _failures(group: LocalGroup) -> Iterator[str]:
+def _verify(group: LocalGroup, rank: int, symptoms: dict[str, str], seconds: float) -> None:
+    """Runs the next step of csrc/ops/link_check.h, and raises its first fault."""
+
     def name(rank: int) -> str:
         device = group.devices[rank]
         return f"rank {rank} (device {device.id}, of process {device.process_index})"
 
-    for rank, endpoint in group.endpoints.items():
-        for peer, fault in enumerate(endpoint.verify_link_checks(group.queues, _SECONDS)):
-            if fault.name != "none":
-                symptom = _SYMPTOMS[fault.name].format(
-                    me=name(rank), peer=name(peer), seconds=_SECONDS
-                )
-                is_near = group.nodes[rank] == group.nodes[peer]
-                yield f"{symptom}. {_IN_A_NODE if is_near else _BETWEEN_NODES}"
+    for peer, fault in enumerate(group.endpoints[rank].verify_link_checks(group.queues, seconds)):
+        if fault.name != "none":
+            cure = _IN_A_NODE if group.nodes[rank] == group.nodes[peer] else _BETWEEN_NODES
+            facts = {"me": name(rank), "peer": name(peer), "seconds": seconds, "cure": cure}
+            raise StateError(symptoms[fault.name].format(**facts))
 
 
 def warn_of_split_machines(
