@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.commands import JAX_EP, needs_gpu, run
 from tests.transport import mock_nic
+from tests.transport.test_gpu import outcomes
 
 slow = pytest.mark.slow
 
@@ -122,6 +123,19 @@ class TestOnTheGpu:
 
     def test_through_the_mock_nic(self, through_mock_nic):
         assert run_job("cuda/2", 4, "every_kernel mock_nic", **through_mock_nic) == 6
+
+    def test_a_nic_that_refuses_the_heap_is_named(self, through_mock_nic, tmp_path):
+        variables = through_mock_nic | {"MOCK_NODE_SIZE": "1", "MOCK_REFUSES_MEMORY": "1"}
+        [error] = outcomes(tmp_path, "small()", **variables)
+        assert re.search(r"on process 1 .*while registering its heap.*nvidia_peermem", error)
+
+    @pytest.mark.parametrize("flaw", ["MOCK_IBGDA_ABSENT", "MOCK_IBGDA_UNCONNECTED"])
+    def test_all_take_the_proxy_if_ibgda_fails_on_one(self, through_mock_nic, tmp_path, flaw):
+        plugin = mock_nic.build_plugin(tmp_path, "ibgda", "ibgda.cc")
+        variables = through_mock_nic | {"MOCK_NODE_SIZE": "1", "NVSHMEM_IB_ENABLE_IBGDA": "1"}
+        variables["LD_PRELOAD"] += f":{plugin}"
+        warning, outcome = outcomes(tmp_path, "small()", **variables, **{flaw: "1"})
+        assert "IBGDA cannot be used: on process 1 " in warning and outcome.endswith("over ibrc")
 
     @slow
     def test_the_counts_at_8_ranks_through_the_mock_nic(self, through_mock_nic):

@@ -20,7 +20,8 @@ bool can_grow(int device);
 int64_t free_bytes(int device);
 
 // Every process of the job makes these calls, with the same sizes and in the same order.
-// `allocate` returns 0 if a heap that cannot grow has no room.
+// `allocate` returns 0 if the heap has no room and cannot grow, or if it failed to grow. In the
+// second case the heap is gone.
 uintptr_t allocate(int device, int64_t bytes);
 void release(int device, uintptr_t data);
 

@@ -271,8 +271,12 @@ mesh = jax.sharding.Mesh(numpy.array(jax.devices()[:1]), ("x",))
 jax_ep.init(mesh, "x", max_tokens=4096, hidden=7168, top_k=8)
 print("init took", jax_ep.info().buffer_bytes)
 """
-    output = commands.run(sys.executable, "-c", script, XLA_PYTHON_CLIENT_PREALLOCATE="true")
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "NCCL_SOCKET_IFNAME": "lo"}
+    output = commands.run(sys.executable, "-c", script, **variables)
+    assert re.search(r"meets its peers at +127\.0\.0\.1\n", output)
     assert re.search(r"GPU 0 .*sm_\d+.*backend +cuda, because", output, re.S)
-    assert re.search(r"NVSHMEM +3\.\d+\.\d+;.*\n +transport +(ibgda|ibrc|libfabric|none: )", output)
+    assert re.search(
+        r"(?s)NVSHMEM +3\.\d+\.\d+;.* transport +(ibgda|ibrc|libfabric|none: )", output
+    )
     assert int(re.search(r"pool (\d+)", output)[1]) < 1 << 28
     assert f"init took {buffer_bytes(output)}\n" in output

@@ -20,10 +20,26 @@ namespace {
 
 // NVSHMEM's start can report success and have failed, so the callers also check its status.
 void require(bool has_started) {
-  if (!has_started) throw std::runtime_error("NVSHMEM did not start; NVSHMEM_DEBUG=INFO shows why");
+  if (!has_started) throw std::runtime_error("NVSHMEM did not start");
 }
 
 bool is_running() { return nvshmemx_init_status() >= NVSHMEM_STATUS_IS_INITIALIZED; }
+
+auto read_device_state() {
+  decltype(nvshmemi_device_state_d) state;
+  gpu::check(cudaMemcpyFromSymbol(&state, nvshmemi_device_state_d, sizeof(state)),
+             "reading NVSHMEM's device state");
+  return state;
+}
+
+// NVSHMEM calls itself initialized before it has made its teams, and 3.4.5 hides their errors,
+// after which its heap is gone. The counters of its barriers are among the last things that it puts
+// into the heap.
+bool has_teams() {
+  cudaPointerAttributes counters{};
+  const cudaError_t status = cudaPointerGetAttributes(&counters, read_device_state().sync_counter);
+  return status == cudaSuccess && counters.type != cudaMemoryTypeUnregistered;
+}
 
 // No public call tells which transport NVSHMEM has taken, so these read the field on which its
 // device code branches. Later versions have renamed it, hence the two overloads. Reading it is
@@ -60,14 +76,12 @@ void start(int device, const std::string& unique_id, int process, int processes)
   // With the host library up, this only hands it the device state that is linked into this module.
   nvshmem_init();
   require(is_running());
+  if (!has_teams()) throw std::runtime_error("NVSHMEM could not put its teams into its heap");
 }
 
 bool is_gpu_initiated(int device) {
   gpu::use(device);
-  decltype(nvshmemi_device_state_d) state;
-  gpu::check(cudaMemcpyFromSymbol(&state, nvshmemi_device_state_d, sizeof(state)),
-             "reading NVSHMEM's device state");
-  return bypasses_proxy(state, 0);
+  return bypasses_proxy(read_device_state(), 0);
 }
 
 // NVSHMEM decides by these two attributes. CUDA's runtime API lacks them, so we ask the driver.

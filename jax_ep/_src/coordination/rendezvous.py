@@ -12,8 +12,9 @@ a process that has missed one cannot find out which one the others are in.
 import collections
 import dataclasses
 import json
+import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -47,7 +48,7 @@ def on_every_process(step: Callable[[], Any], timeout: float) -> list[Any]:
     try:
         mine = {"result": step()}
     except Exception as error:  # Whatever it is, the others must not be left waiting.
-        mine = {"error": str(error)}
+        mine = {"error": str(error), "host": socket.gethostname()}
     try:
         answers = all_gather(mine, timeout, "init()", may_skip=False)
     except StateError as error:
@@ -56,7 +57,7 @@ def on_every_process(step: Callable[[], Any], timeout: float) -> list[Any]:
         raise
     for process, answer in enumerate(answers):
         if "error" in answer:
-            raise StepError(f"on process {process}, {answer['error']}")
+            raise StepError(f"on process {process} ({answer['host']}), {answer['error']}")
     return [answer["result"] for answer in answers]
 
 
@@ -89,6 +90,19 @@ def all_gather(
     if len({entry[0] for entry in outcome.entries if entry}) > 1:
         raise StateError(f"some processes began {purpose} again while others were in it; retry it")
     return [entry and entry[1] for entry in outcome.entries]
+
+
+def differences(answers: Sequence[Mapping[str, Any]]) -> str:
+    """Says how the first process that differs from process 0 does so. It is empty if none does."""
+    first = answers[0]
+    for process, other in enumerate(answers):
+        if found := [
+            f"{name} is {value} on process 0 but {other.get(name)} on process {process}"
+            for name, value in first.items()
+            if value != other.get(name)
+        ]:
+            return "; ".join(found)
+    return ""
 
 
 def catch_up(purpose: str) -> None:

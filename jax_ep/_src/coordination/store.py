@@ -19,8 +19,8 @@ _COORDINATOR_SECONDS = 20
 _SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 2e6
 
 
-def within(seconds: float, call: Callable[[], T], what: str) -> T:
-    """Puts a deadline on a call that has none. A call that misses it goes on in its thread."""
+def in_thread(call: Callable[[], T]) -> Future[T]:
+    """Starts a call that may never return. The process can exit without it."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -33,8 +33,13 @@ def within(seconds: float, call: Callable[[], T], what: str) -> T:
         threading.Thread(target=run, daemon=True).start()
     except RuntimeError:  # Python 3.12 starts no thread in an exit handler.
         run()
+    return outcome
+
+
+def within(seconds: float, call: Callable[[], T], what: str) -> T:
+    """Puts a deadline on a call that has none. A call that misses it goes on in its thread."""
     try:
-        return outcome.result(min(seconds, threading.TIMEOUT_MAX))
+        return in_thread(call).result(min(seconds, threading.TIMEOUT_MAX))
     except TimeoutError:
         raise StateError(f"{what} did not return in {seconds:g} s") from None
 

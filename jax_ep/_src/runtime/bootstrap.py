@@ -81,15 +81,8 @@ def connect(mesh: Mesh, settings: Settings) -> Connection:
 def _require_same_settings(settings: Settings) -> None:
     mine = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings) if f.compare}
     mine["jax-ep's call format"] = native.limits().CALL_FORMAT
-    first, *others = rendezvous.all_gather(mine, settings.timeout, "init()")
-    for process, other in enumerate(others, 1):
-        differences = [
-            f"{name} is {value} on process 0 but {other.get(name)} on process {process}"
-            for name, value in first.items()
-            if value != other.get(name)
-        ]
-        if differences:
-            raise ArgumentError(f"{'; '.join(differences)}; give init() the same on every process")
+    if found := rendezvous.differences(rendezvous.all_gather(mine, settings.timeout, "init()")):
+        raise ArgumentError(f"{found}; give init() the same on every process")
 
 
 def _on_every_device(mesh: Mesh, timeout: float, step: Callable[[int, Any], Any]) -> list[Any]:

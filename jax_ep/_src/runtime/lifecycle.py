@@ -57,7 +57,8 @@ def init(
       num_sms: the most SMs that a kernel may take.
       queue_pairs: how many the network uses to each peer, at most 256. It has no effect within
         a node.
-      timeout: the seconds that a rank waits for a peer, here and in every call.
+      timeout: the seconds that a rank waits for a peer, here and in every call. The network's
+        start gets at least 300.
       on_timeout: "fail" makes a call that times out give NaN, and all after it. With "exclude" the
         others go on without the late rank, at the price of one more launch a call.
       spare_buffers: how many more buffers to set aside for going on after a fault. They are

@@ -96,8 +96,7 @@ def _device_ids(mesh: Any, compile_only: bool) -> tuple[int, ...]:
 def parse(mesh: Any, axis_name: Any, **given: Any) -> Settings:
     if not isinstance(mesh, Mesh | AbstractMesh) or mesh.empty:
         raise ArgumentTypeError(
-            f"mesh is {checks.shown(mesh)}; pass a jax.sharding.Mesh with devices, as "
-            "jax.make_mesh returns"
+            f"mesh is {checks.shown(mesh)}; pass a jax.sharding.Mesh with devices"
         )
     if not isinstance(given["backend"], str) or given["backend"] not in BACKENDS:
         raise ArgumentError(f"backend is {checks.shown(given['backend'])}; pass one of {BACKENDS}")

@@ -10,6 +10,7 @@ from jax_ep._src.transport.nvshmem.environment import (
     ON_A_SHARED_GPU,
     ON_ONE_MACHINE,
     VERBOSE,
+    in_force,
     queue_pairs_in_force,
 )
 from jax_ep._src.transport.nvshmem.library import MODULE, load
@@ -24,6 +25,7 @@ __all__ = [
     "VERBOSE",
     "Transport",
     "diagnose",
+    "in_force",
     "load",
     "queue_pairs_in_force",
     "start",

@@ -20,6 +20,7 @@ FOLDER = pathlib.Path(__file__).parent
 _PACKAGE = os.environ.get("JAX_EP_TEST_NVSHMEM_DEV", f"{sys.prefix}/libnvshmem-dev")
 _SOURCES = pathlib.Path(_PACKAGE, "share/src/transport-plugins")
 HEADERS = _SOURCES / "include"
+_NVCC = ["nvcc", "-std=c++17", "-O2", "-I."]
 
 
 def _defined(name):
@@ -34,14 +35,18 @@ def require_headers():
     return ".".join(_defined(f"VENDOR_{part}") for part in ("MAJOR", "MINOR", "PATCH"))
 
 
-def build(folder, architecture="native"):
-    """Returns the variables under which a job of `jax-ep launch` uses it, in nodes of two ranks."""
-    plugin = folder / f"nvshmem_transport_ibrc.so.{_defined('TRANSPORT_PLUGIN_MAJOR')}"
-    nvcc = ["nvcc", "-std=c++17", "-O2", "-I.", f"-arch={architecture}"]
+def build_plugin(folder, transport, source, architecture="native"):
+    plugin = folder / f"nvshmem_transport_{transport}.so.{_defined('TRANSPORT_PLUGIN_MAJOR')}"
     library = ["-shared", "-cudart=none", "-Xcompiler=-fPIC", f"-Xlinker=-soname={plugin.name}"]
     includes = [f"-I{HEADERS}", f"-I{_SOURCES}/common"]
-    run(*nvcc, *library, *includes, FOLDER / "plugin.cc", "-o", plugin)
-    run(*nvcc, FOLDER / "nic.cu", "-o", folder / "mock_nic")
+    run(*_NVCC, f"-arch={architecture}", *library, *includes, FOLDER / source, "-o", plugin)
+    return plugin
+
+
+def build(folder, architecture="native"):
+    """Returns the variables under which a job of `jax-ep launch` uses it, in nodes of two ranks."""
+    plugin = build_plugin(folder, "ibrc", "plugin.cc", architecture)
+    run(*_NVCC, f"-arch={architecture}", FOLDER / "nic.cu", "-o", folder / "mock_nic")
 
     # Each made-up node asks the one MPS daemon a question at the same moment, and the daemon then
     # drops some of them. This wrapper makes them take turns.

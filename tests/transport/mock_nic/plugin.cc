@@ -3,6 +3,7 @@
 // target's process takes no part.
 //
 // With MOCK_NODE_SIZE=k, NVSHMEM sees another host name for each k ranks, and so does not map them.
+// On the rank in MOCK_REFUSES_MEMORY, the NIC registers no memory.
 #include <spawn.h>
 #include <sys/un.h>
 #include <sys/utsname.h>
@@ -130,6 +131,7 @@ int connect_endpoints(Transport* transport) {
 }
 
 int get_mem_handle(nvshmem_mem_handle_t* handle, void* data, size_t, Transport* transport, bool) {
+  if (is_rank_in("MOCK_REFUSES_MEMORY")) return 1;
   memset(handle, 1, sizeof *handle);
   CUdeviceptr base;
   size_t bytes;
@@ -189,14 +191,13 @@ extern "C" uint64_t mock_break(int ignore_fences, int unreachable) {
 extern "C" uint64_t mock_adds() { return posted_adds; }
 extern "C" uint64_t mock_put_bytes() { return posted_bytes; }
 
-// Only NVSHMEM gets the made-up name. The launcher's NCCL_HOSTID ends with the rank.
+// Only NVSHMEM gets the made-up name.
 extern "C" int gethostname(char* name, size_t size) noexcept {
-  const char* id = getenv("NCCL_HOSTID");
   const long node_size = setting("MOCK_NODE_SIZE");
   Dl_info caller;
-  if (id && node_size && dladdr(__builtin_return_address(0), &caller) &&
+  if (job_rank() >= 0 && node_size && dladdr(__builtin_return_address(0), &caller) &&
       strstr(caller.dli_fname, "libnvshmem_host")) {
-    snprintf(name, size, "mock-node-%ld", atol(id + strcspn(id, "0123456789")) / node_size);
+    snprintf(name, size, "mock-node-%ld", job_rank() / node_size);
   } else {
     utsname real;
     uname(&real);

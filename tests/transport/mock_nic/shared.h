@@ -66,3 +66,10 @@ inline SendQueue* map_queue(int fd) {
 }
 
 inline long setting(const char* name) { return getenv(name) ? atol(getenv(name)) : 0; }
+
+// This process's rank in the job, or -1. The launcher's NCCL_HOSTID ends with it.
+inline long job_rank() {
+  const char* id = getenv("NCCL_HOSTID");
+  return id ? atol(id + strcspn(id, "0123456789")) : -1;
+}
+inline bool is_rank_in(const char* name) { return getenv(name) && setting(name) == job_rank(); }

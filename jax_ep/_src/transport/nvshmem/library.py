@@ -6,6 +6,7 @@ differ in where their queue pairs lie.
 
 import ctypes
 import os
+import pathlib
 from types import ModuleType
 
 import jax
@@ -45,6 +46,11 @@ def load(gpus: int | None = None) -> ModuleType:
 
 def version_of(module: ModuleType) -> str:
     return module.__name__.partition(f"{MODULE}_")[2].replace("_", ".")
+
+
+def host_library() -> pathlib.Path:
+    """The file that `load` has loaded. NVSHMEM's plug-ins lie beside it."""
+    return pathlib.Path(_load_host_library("")[0])
 
 
 def _load_host_library(cure: str) -> tuple[str, str]:
