@@ -349,26 +349,3 @@ def test_a_write_that_fails_halfway_leaves_the_json_as_it_was(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old figures"] * 2
     report.write(tmp_path / "link.json")
     assert Report.read(tmp_path / "old.json") == report
-
-
-@pytest.mark.parametrize("platform", PLATFORMS)
-@pytest.mark.slow
-def test_selftest_passes_across_nodes_and_prints_the_bandwidth(platform):
-    output = launch("selftest", platform, "-n", 3, "--ranks-per-node", 2, "--on-timeout", "exclude")
-    assert re.search(
-        r"3 ranks as 2 nodes, with the entry barrier.*were exact.*combine( +[\d,.]+){3}\n.*Passed",
-        output,
-        re.S,
-    )
-
-
-def test_selftest_joins_a_schedulers_job_and_fails_on_one_wrong_value(quickly, monkeypatch, capsys):
-    joined, right = [], jax_ep.combine
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
-    monkeypatch.setattr(jax.distributed, "initialize", lambda: joined.append(True))
-    monkeypatch.setattr(jax_ep, "combine", lambda *args: right(*args).at[0, 5].add(1))
-    assert main("selftest", *SMALL) != 0
-    printed = capsys.readouterr()
-    assert joined
-    assert "8 ranks" in printed.out
-    assert "got wrong values" in printed.err

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from jax_ep._src.tools import cli
 from jax_ep._src.tools.launch import gpus, launcher
 from tests.support.commands import JAX_EP, ROOT, needs_gpu, run
 from tests.support.faults import wait_until
@@ -164,3 +165,29 @@ class TestOnTheGpu:
         assert "waited 8 s" not in output
         assert not living_ranks(tmp_path)
         run(*launch, "pass", 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--machines 2 --machine 0", "pass all of"),
+        ("--machines 2 --machine 2 --coordinator 127.0.0.1:1", "--machine is 2; pass 0 to 1"),
+        ("--machines 2 --machine 0 --coordinator 127.0.0.1", "pass HOST:PORT"),
+    ],
+)
+def test_wrong_flags_for_several_machines_are_refused(script, capsys, flags, message):
+    assert cli.main(["launch", *flags.split(), str(script(""))]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_only_a_job_on_one_machine_is_kept_off_the_network(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    job = {"rank": 0, "gpu": 0, "coordinator": "127.0.0.1:1"}
+    alone, among = (launcher._environment(job | {"spans_machines": s}, None) for s in (False, True))
+    assert alone["NCCL_SOCKET_IFNAME"] == "lo" and alone["NVSHMEM_REMOTE_TRANSPORT"] == "none"
+    assert list(among) == ["JAX_PLATFORMS"]
+
+
+def test_a_job_that_jax_cannot_join_is_refused_with_the_cure(script):
+    output = run(*ON_CPU, script(""), status=2, JAX_NUM_PROCESSES="2")
+    assert "JAX could not join them" in output and "--machines" in output

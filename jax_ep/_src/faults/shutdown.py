@@ -19,7 +19,7 @@ _GRACE_SECONDS = 2.0
 # JAX aborts a process that outlives process 0, so process 0 gives the others time to end.
 _LINGER_SECONDS = 3.0
 
-# True under `jax-ep launch`, which ends the job itself when a rank dies.
+# True under `jax-ep launch` on one machine, which ends the job itself when a rank dies.
 is_supervised = False
 
 

@@ -1,26 +1,22 @@
 """The `jax-ep` command."""
 
 import argparse
+import dataclasses
 import functools
 import json
-import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any
-
-import jax
 
 from jax_ep._src.common.errors import ArgumentError, Error
-from jax_ep._src.tools.bench import command, selftest
+from jax_ep._src.tools.bench import command
 from jax_ep._src.tools.bench import options as bench_options
 from jax_ep._src.tools.bench.options import positive
 from jax_ep._src.tools.doctor import run as doctor
-from jax_ep._src.tools.launch import launcher
+from jax_ep._src.tools.launch import launcher, rank, scheduler
+from jax_ep._src.tools.selftest import run as selftest
 from jax_ep._src.tools.soak import run as soak
-
-# Where schedulers give the number of processes. The last is for a job that is started by hand.
-_JOB_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "JAX_NUM_PROCESSES")
 
 AddCommand = Callable[..., argparse.ArgumentParser]
 
@@ -40,38 +36,47 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _join_cluster(platform: str) -> bool:
-    """Joins the job that a scheduler has started this process in, if there is one."""
-    sizes = [os.environ.get(name, "1") for name in _JOB_SIZES]
-    if all(size == "1" for size in sizes):
-        return False
-    if platform != "auto":
-        jax.config.update("jax_platforms", "cpu" if platform == "cpu" else "cuda,cpu")
-    given = {"num_processes": "JAX_NUM_PROCESSES", "process_id": "JAX_PROCESS_ID"}
-    numbers: dict[str, Any] = {k: int(os.environ[v]) for k, v in given.items() if v in os.environ}
-    jax.distributed.initialize(**numbers)
-    return True
+def _add_cluster_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("on several machines, each of which runs this").add_argument
+    add("--machines", type=positive, help="how many; -n then counts the processes of each")
+    add("--machine", type=int, help="this one's number, from 0")
+    add("--coordinator", metavar="HOST:PORT", help="a free port of machine 0")
+
+
+def _machines(args: argparse.Namespace) -> launcher.Machines | None:
+    given = (args.machines, args.machine, args.coordinator)
+    if given == (None, None, None):
+        return None
+    if None in given:
+        raise ArgumentError("pass all of --machines, --machine and --coordinator, or none")
+    if not 0 <= args.machine < args.machines:
+        raise ArgumentError(f"--machine is {args.machine}; pass 0 to {args.machines - 1}")
+    if not re.fullmatch(r".+:\d+", args.coordinator):
+        raise ArgumentError(f"--coordinator is {args.coordinator!r}; pass HOST:PORT")
+    return launcher.Machines(*given)
 
 
 def _join_or_launch(
-    args: argparse.Namespace, module: ModuleType, options: Any, as_text: str
+    args: argparse.Namespace, program: launcher.Program, run_here: Callable[[], None]
 ) -> int:
-    """Runs `module.main(options)` in a scheduler's job, or else on ranks that it starts."""
-    if args.ranks is None and _join_cluster(args.platform):
-        module.main(options)
+    """Calls `run_here` in a scheduler's job, or else runs `program` on ranks that it starts."""
+    machines = _machines(args)
+    if args.ranks is None and machines is None and scheduler.join(args.platform):
+        run_here()
         return 0
-    program = launcher.Program(module.__name__, True, [as_text])
-    return launcher.launch(program, args.ranks, args.platform)
+    return launcher.launch(program, args.ranks, args.platform, machines)
 
 
 def _add_launch(add_command: AddCommand) -> None:
     parser = add_command(
         "launch",
-        help="run a script as several ranks on this machine",
+        help="run a script as several ranks, on this machine or on several",
         description="Runs a script as several processes under jax.distributed. Ranks that "
-        "outnumber the GPUs share them, under a private MPS daemon.",
+        "outnumber the GPUs share them, under a private MPS daemon. Started by a scheduler as one "
+        "of several tasks, and without -n, it runs the script in that job.",
     )
     _add_job_options(parser)
+    _add_cluster_options(parser)
     parser.add_argument("-m", dest="module", action="store_true", help="the script is a module")
     # As one argument, since argparse would drop a `--` that follows a separate one for the script.
     parser.add_argument(
@@ -85,7 +90,15 @@ def _launch(args: argparse.Namespace) -> int:
     if not words:
         raise ArgumentError("launch needs a script, as in `jax-ep launch -n 8 train.py`")
     program = launcher.Program(words[0], args.module, words[1:])
-    return launcher.launch(program, args.ranks, args.platform)
+
+    def run_here() -> None:
+        try:
+            rank.run_program(dataclasses.asdict(program))
+        except Error:
+            traceback.print_exc()  # `main` shows only the message, and the cause is in the script.
+            raise
+
+    return _join_or_launch(args, program, run_here)
 
 
 def _add_bench(add_command: AddCommand) -> None:
@@ -122,17 +135,26 @@ def _add_selftest(add_command: AddCommand) -> None:
         "selftest",
         help="check the results and the bandwidth on this machine or cluster",
         description="Checks dispatch, combine and their gradients, and prints the bandwidth "
-        "between ranks and between nodes. Started by Slurm or Open MPI, with one process for each "
-        "GPU, it tests that job. Otherwise, or with -n, it starts ranks on this machine.",
+        "between ranks and between nodes. It writes all its findings to one file. It starts ranks "
+        "or joins a job as launch does.",
     )
     _add_job_options(parser)
+    _add_cluster_options(parser)
+    parser.add_argument(
+        "--report",
+        dest="json",
+        metavar="FILE",
+        default="jax-ep-selftest.json",
+        help="where process 0 writes the findings (default: %(default)s)",
+    )
     bench_options.add_workload(parser)
     parser.set_defaults(run=_selftest)
 
 
 def _selftest(args: argparse.Namespace) -> int:
     options = bench_options.Options.from_arguments(args)
-    return _join_or_launch(args, selftest, options, options.to_json())
+    program = launcher.Program(selftest.__name__, True, [options.to_json()])
+    return _join_or_launch(args, program, lambda: selftest.main(options))
 
 
 def _add_soak(add_command: AddCommand) -> None:
@@ -140,9 +162,10 @@ def _add_soak(add_command: AddCommand) -> None:
         "soak",
         help="check every bit of many round trips, and that memory stays flat",
         description="Makes round trips of changing size, routing and data, with random delays on "
-        "single ranks. It starts ranks or joins a job as selftest does.",
+        "single ranks. It starts ranks or joins a job as launch does.",
     )
     _add_job_options(parser)
+    _add_cluster_options(parser)
     add = parser.add_argument
     add("--trips", type=int, default=100_000, help="how many (default: 100000)")
     add("--seed", type=int, default=0, help="decides sizes, routing, data and delays (default: 0)")
@@ -153,7 +176,8 @@ def _add_soak(add_command: AddCommand) -> None:
 def _soak(args: argparse.Namespace) -> int:
     options = soak.Options(args.trips, args.seed, args.ranks_per_node)
     options.require_valid()
-    return _join_or_launch(args, soak, options, json.dumps(options))
+    program = launcher.Program(soak.__name__, True, [json.dumps(options)])
+    return _join_or_launch(args, program, lambda: soak.main(options))
 
 
 def _add_doctor(add_command: AddCommand) -> None:

@@ -1,1 +1,1 @@
-"""`jax-ep bench` and `jax-ep selftest`. docs/performance.md gives the method."""
+"""`jax-ep bench`. docs/performance.md gives the method."""

@@ -36,11 +36,20 @@ def of_combine(data: Data, y: Array) -> Array:
     return _relative(y, sum(terms[1:], terms[0]))
 
 
-def of_quantized(data: Data, result: tuple[Array, Array, Array]) -> Array:
-    """The error of the first link's FP8 rows and scales, and of the last link's sum."""
-    rows, scales, y = result
+def of_fp8_dispatch(data: Data, result: tuple[Array, Array]) -> Array:
+    """The error of the first link's FP8 rows and scales."""
+    rows, scales = result
     scales = jnp.repeat(scales, FP8_BLOCK, axis=1)[:, : rows.shape[1]]
-    return jnp.maximum(of_dispatch(data, rows.astype(jnp.float32) * scales), of_combine(data, y))
+    return of_dispatch(data, rows.astype(jnp.float32) * scales)
+
+
+def of_quantized(data: Data, result: tuple[Array, Array, Array]) -> Array:
+    """The error of an FP8 dispatch, and of the last link's sum."""
+    return jnp.maximum(of_fp8_dispatch(data, result[:2]), of_combine(data, result[2]))
+
+
+def of_plain_combine(data: Data, result: tuple[Array, Array]) -> Array:
+    return of_combine(data._replace(weights=[jnp.ones_like(data.weights[-1])]), result[0])
 
 
 def of_round_trips(data: Data, y: Array) -> Array:

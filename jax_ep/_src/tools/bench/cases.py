@@ -120,6 +120,21 @@ def _dispatch(work: Workload) -> Case:
     return Case("plan + dispatch", run, accuracy.of_dispatch, 0, way, way)
 
 
+def fp8_dispatch_alone(work: Workload) -> Case:
+    def run(data: Data, _: None) -> tuple[Array, Array]:
+        rows = None
+        for ids in reversed(data.ids):
+            ids = ids if rows is None else _after(rows.scales, ids)
+            rows, _plan = jax_ep.plan_and_dispatch(
+                data.x, ids, **plan_options(work), zero_tail=False, quantize=jax_ep.Fp8()
+            )
+        assert rows is not None
+        return rows.values, rows.scales
+
+    way = (fp8_bytes(work),)
+    return Case("plan + FP8 dispatch", run, accuracy.of_fp8_dispatch, accuracy.FP8, way, way)
+
+
 def _expert_output(work: Workload) -> Array:
     return own_values(work.capacity, work.shape.hidden)
 
@@ -137,6 +152,19 @@ def _combine(work: Workload) -> Case:
 
     way = (bfloat16_bytes(work),)
     return Case("combine", run, accuracy.of_combine, 2 * accuracy.BFLOAT16, way, way, prepare)
+
+
+def plain_combine(work: Workload) -> Case:
+    """It sends what the combine of `moe` does, which is no weights."""
+
+    def run(_: Data, prepared: tuple[Array, list[jax_ep.Plan]]) -> tuple[Array, Array]:
+        rows, plans = prepared
+        sums = [jax_ep.combine(rows, plan) for plan in plans]
+        # A corner of each sum is used, so that XLA drops none of the calls.
+        return sums[-1], jnp.stack([y[0, 0] for y in sums])
+
+    error = accuracy.of_plain_combine
+    return dataclasses.replace(_combine(work), title="combine, no weights", run=run, error=error)
 
 
 def _fp8_dispatch(work: Workload) -> Case:

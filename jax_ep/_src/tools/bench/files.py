@@ -7,6 +7,10 @@ import shutil
 from jax_ep._src.common.errors import StateError
 
 
+def is_stream(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def replace(path: str | pathlib.Path, content: bytes) -> None:
     target = pathlib.Path(path).resolve()
     draft = target.with_name(f".jax-ep-{os.getpid()}")

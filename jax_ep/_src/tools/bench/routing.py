@@ -9,6 +9,8 @@ import numpy as np
 from jax_ep._src.common.errors import ArgumentError
 
 RULES = ("uniform", "one-rank")
+# These two take the job for several nodes of this size.
+BY_NODE, RANKS_A_NODE = ("four-nodes", "busy-rank"), 8
 
 
 class Shape(NamedTuple):
@@ -48,13 +50,32 @@ def recorded(path: str, shape: Shape) -> np.ndarray:
     return ids
 
 
-def _distinct(size: tuple[int, ...], top_k: int, among: int) -> np.ndarray:
+def _distinct(size: tuple[int, ...], top_k: int, among: int, seed: int = 0) -> np.ndarray:
     """Uniform sets of `top_k` by Floyd's method, which needs no score for each expert."""
-    generator, choices = np.random.default_rng(0), list[np.ndarray]()
+    generator, choices = np.random.default_rng(seed), list[np.ndarray]()
     for last in range(among - top_k, among):
         draw = generator.integers(0, last, size, np.int32, endpoint=True)
         for earlier in choices:
             draw[draw == earlier] = last
+        choices.append(draw)
+    return np.stack(choices, -1)
+
+
+def _within_four_nodes(size: tuple[int, ...], shape: Shape, in_node: int) -> np.ndarray:
+    nodes = _distinct(size, 4, shape.experts // in_node)
+    node, expert = np.divmod(_distinct(size, shape.top_k, 4 * in_node, seed=1), in_node)
+    return np.take_along_axis(nodes, node, -1) * in_node + expert
+
+
+def _with_busy_ranks(size: tuple[int, ...], shape: Shape, local_experts: int) -> np.ndarray:
+    """The experts of each node's first rank are three times as likely, for 2.4 times the rows."""
+    experts = np.arange(shape.experts, dtype=np.int32)
+    pool = experts.repeat(np.where(experts // local_experts % RANKS_A_NODE, 1, 3))
+    generator, choices = np.random.default_rng(0), list[np.ndarray]()
+    for _ in range(shape.top_k):
+        draw = generator.choice(pool, size)
+        while np.any(is_taken := sum(draw == earlier for earlier in choices) > 0):
+            draw[is_taken] = generator.choice(pool, np.count_nonzero(is_taken))
         choices.append(draw)
     return np.stack(choices, -1)
 
@@ -65,6 +86,10 @@ def choose(routing: str, shape: Shape, size: tuple[int, ...], local_experts: int
         return _distinct(size, shape.top_k, shape.experts)
     if routing == "one-rank":
         return _distinct(size, shape.top_k, max(shape.top_k, local_experts)) % local_experts
+    if routing == "four-nodes":
+        return _within_four_nodes(size, shape, RANKS_A_NODE * local_experts)
+    if routing == "busy-rank":
+        return _with_busy_ranks(size, shape, local_experts)
     ids = recorded(routing, shape)
     for axis, length in enumerate(size):
         ids = ids.take(np.arange(length), axis, mode="wrap")

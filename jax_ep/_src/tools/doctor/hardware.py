@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+from collections.abc import Iterator
 
 from jax_ep._src.common.errors import StateError
 from jax_ep._src.tools.doctor.report import Report
@@ -38,18 +39,19 @@ def _read(path: pathlib.Path) -> str:
         return "unknown"
 
 
-def show_nics(report: Report) -> None:
+def nics() -> Iterator[tuple[str, str]]:
+    """Yields names and values."""
     ports = sorted(ROOT.glob("sys/class/infiniband/*/ports/*"))
     for port in ports:
         link, state, rate = (_read(port / name) for name in ("link_layer", "state", "rate"))
         is_efa = (port.parent.parent / "device/driver").resolve().name == "efa"
         link = "EFA" if is_efa else "RoCE" if link == "Ethernet" else link
         state = state.rpartition(" ")[2].lower()  # From "4: ACTIVE".
-        report.fact(f"{port.parent.parent.name} port {port.name}", f"{link}, {state}, {rate}")
+        yield f"{port.parent.parent.name} port {port.name}", f"{link}, {state}, {rate}"
     if ports:
         has_peermem = (ROOT / "sys/module/nvidia_peermem").exists()
-        report.fact("nvidia_peermem", "loaded" if has_peermem else "not loaded")
+        yield "nvidia_peermem", "loaded" if has_peermem else "not loaded"
         has_override = "PeerMappingOverride=1" in _read(ROOT / "proc/driver/nvidia/params")
-        report.fact("PeerMappingOverride", "set" if has_override else "not set")
+        yield "PeerMappingOverride", "set" if has_override else "not set"
     else:
-        report.fact("RDMA NICs", "none")
+        yield "RDMA NICs", "none"

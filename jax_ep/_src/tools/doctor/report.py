@@ -1,6 +1,7 @@
 """Prints the doctor's findings as they come, and remembers what is broken."""
 
 import dataclasses
+from collections.abc import Iterable
 
 
 @dataclasses.dataclass
@@ -12,6 +13,10 @@ class Report:
 
     def fact(self, name: str, text: str) -> None:
         print(f"  {name:<24} {text}", flush=True)
+
+    def facts(self, pairs: Iterable[tuple[str, str]]) -> None:
+        for name, text in pairs:
+            self.fact(name, text)
 
     def problem(self, name: str, cause: str) -> None:
         self.fact(name, f"BROKEN: {cause}")

@@ -15,7 +15,7 @@ def main(job: Job) -> int:
     projection.check_experts(job)
     report = Report()
     print("Versions")
-    software.show_versions(report)
+    report.facts(software.versions().items())
 
     report.section("GPUs")
     gpu_count = hardware.check_gpus(report)
@@ -30,7 +30,7 @@ def main(job: Job) -> int:
     report.section("Between nodes")
     ordinal = topology.ordinal(devices[0]) if on_cuda else None
     software.check_transport(report, ordinal, is_needed=on_cuda and job.crosses_nodes)
-    hardware.show_nics(report)
+    report.facts(hardware.nics())
 
     if devices and has_host:
         report.section("init, on all those devices in one process")

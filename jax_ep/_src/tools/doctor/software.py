@@ -17,17 +17,15 @@ _PACKAGES = re.compile(
 )
 
 
-def show_versions(report: Report) -> None:
-    report.fact("Python", f"{platform.python_version()} on {platform.machine()}")
-    report.fact("jax", jax.__version__)
-    report.fact("jaxlib", jaxlib.version.__version__)
+def versions() -> dict[str, str]:
     found: dict[str, str] = {}
     for package in importlib.metadata.distributions():
         name = package.metadata.get_all("Name", [""])[0].lower().replace("_", "-")
         if _PACKAGES.fullmatch(name):
             found.setdefault(name, package.version)
-    for name, version in sorted(found.items()):
-        report.fact(name, version)
+    python = f"{platform.python_version()} on {platform.machine()}"
+    first = {"Python": python, "jax": jax.__version__, "jaxlib": jaxlib.version.__version__}
+    return first | dict(sorted(found.items()))
 
 
 def check_module(report: Report, name: str, is_needed: bool) -> bool:
@@ -49,8 +47,7 @@ def check_module(report: Report, name: str, is_needed: bool) -> bool:
 def check_transport(report: Report, ordinal: int | None, is_needed: bool) -> None:
     """`ordinal` names a GPU to start the transport on, if there is one."""
     try:
-        for name, value in transport.diagnose(ordinal):
-            report.fact(name, value)
+        report.facts(transport.diagnose(ordinal))
     except (OSError, RuntimeError) as error:
         if is_needed:
             report.problem("transport", f"a job cannot cross nodes: {error}")

@@ -1,1 +1,1 @@
-"""`jax-ep launch`: starts the ranks of a job on this machine, and ends them."""
+"""`jax-ep launch`: starts this machine's ranks of a job, and ends them."""

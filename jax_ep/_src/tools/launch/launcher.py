@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jax_ep._src import transport
 from jax_ep._src.common.errors import ArgumentError, StateError
@@ -27,6 +28,19 @@ class Program:
     script: str
     is_module: bool
     arguments: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if not self.is_module and not os.path.isfile(self.script):
+            raise ArgumentError(f"there is no script {self.script!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Machines:
+    """A job on several machines, each with a launcher that starts the same number of ranks."""
+
+    count: int
+    index: int  # This machine's.
+    coordinator: str  # HOST:PORT, at which the others reach machine 0.
 
 
 def _say(text: str) -> None:
@@ -48,12 +62,13 @@ def _usable_gpus(platform: str) -> int:
     return found
 
 
-def _environment(rank: int, on_gpu: bool, mps: gpus.Mps | None) -> dict[str, str]:
+def _environment(job: dict[str, Any], mps: gpus.Mps | None) -> dict[str, str]:
+    rank, on_gpu = job["rank"], job["gpu"] is not None
     environment = dict(os.environ, JAX_PLATFORMS="cuda,cpu" if on_gpu else "cpu")
     if environment.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:
-        # gRPC would send even a loopback connection to the proxy.
-        environment.setdefault("no_grpc_proxy", "127.0.0.1")
-    if on_gpu:
+        # gRPC would send even the connection to the coordinator through the proxy.
+        environment.setdefault("no_grpc_proxy", job["coordinator"].rpartition(":")[0])
+    if on_gpu and not job["spans_machines"]:
         # The job is on one machine, so neither NCCL nor our transport needs its network.
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
         environment = transport.ON_ONE_MACHINE | environment
@@ -129,22 +144,28 @@ def _end(processes: Sequence[RankProcess], mps: gpus.Mps | None) -> None:
         process.reap()
 
 
-def launch(program: Program, ranks: int | None, platform: str) -> int:
-    """Runs the job, and returns the exit status of the first rank that failed, or 0."""
-    if not program.is_module and not os.path.isfile(program.script):
-        raise ArgumentError(f"there is no script {program.script!r}")
+def launch(
+    program: Program, ranks: int | None, platform: str, machines: Machines | None = None
+) -> int:
+    """Runs this machine's `ranks`, and returns the exit status of the first that failed, or 0."""
     gpu_count = _usable_gpus(platform)
-    ranks = ranks or (gpu_count if gpu_count > 1 else _DEFAULT_RANKS)
-    job = dataclasses.asdict(program) | {"coordinator": _free_address(), "ranks": ranks}
+    spans_machines = machines is not None and machines.count > 1
+    ranks = ranks or (max(gpu_count, 1) if gpu_count > 1 or spans_machines else _DEFAULT_RANKS)
+    machines = machines or Machines(1, 0, _free_address())
+    job = dataclasses.asdict(program) | {
+        "coordinator": machines.coordinator,
+        "ranks": ranks * machines.count,
+        "spans_machines": spans_machines,
+    }
 
     with _recording_signals() as signals, contextlib.ExitStack() as cleanup:
         mps = cleanup.enter_context(gpus.private_mps()) if 0 < gpu_count < ranks else None
         processes: list[RankProcess] = []
         cleanup.callback(_end, processes, mps)
-        for rank in range(ranks):
-            gpu = rank * min(gpu_count, ranks) // ranks if gpu_count else None
-            environment = _environment(rank, gpu is not None, mps)
-            processes.append(RankProcess(job | {"rank": rank, "gpu": gpu}, environment))
+        for local in range(ranks):
+            gpu = local * min(gpu_count, ranks) // ranks if gpu_count else None
+            own = job | {"rank": machines.index * ranks + local, "gpu": gpu}
+            processes.append(RankProcess(own, _environment(own, mps)))
         failure = _watch(processes, signals)
 
     if failure is not None:

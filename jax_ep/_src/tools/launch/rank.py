@@ -60,7 +60,8 @@ def _leave_quietly(link: socket.socket) -> None:
 
 
 def _join(job: dict[str, Any], link: socket.socket) -> None:
-    if job["gpu"] is None:
+    is_alone = not job["spans_machines"]
+    if job["gpu"] is None and is_alone:
         compat.bind_cpu_collectives_to_loopback()
     jax.distributed.initialize(
         job["coordinator"],
@@ -68,12 +69,10 @@ def _join(job: dict[str, Any], link: socket.socket) -> None:
         job["rank"],
         local_device_ids=None if job["gpu"] is None else [job["gpu"]],
         cluster_detection_method="deactivate",
-        coordinator_bind_address=job["coordinator"],
+        coordinator_bind_address=job["coordinator"] if is_alone else None,
     )
-    shutdown.is_supervised = True
+    shutdown.is_supervised = is_alone
     atexit.register(_leave_quietly, link)
-    # A script written for a cluster makes this call itself, and JAX refuses a second.
-    jax.distributed.initialize = lambda *args, **kwargs: None
     leave_job = jax.distributed.shutdown
 
     def leave_job_and_report() -> None:
@@ -83,7 +82,10 @@ def _join(job: dict[str, Any], link: socket.socket) -> None:
     jax.distributed.shutdown = leave_job_and_report
 
 
-def _run(job: dict[str, Any]) -> None:
+def run_program(job: dict[str, Any]) -> None:
+    """Runs the user's program in a process that has joined the job."""
+    # A script written for a cluster makes this call itself, and JAX refuses a second.
+    jax.distributed.initialize = lambda *args, **kwargs: None
     sys.argv = [job["script"], *job["arguments"]]
     if job["is_module"]:
         sys.path.insert(0, os.getcwd())
@@ -103,7 +105,7 @@ def main(job: dict[str, Any]) -> None:
     listener.start()
     try:
         _join(job, link)
-        _run(job)
+        run_program(job)
         return
     except SystemExit as exit_:
         if exit_.code in (None, 0):

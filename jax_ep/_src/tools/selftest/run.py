@@ -1,6 +1,7 @@
-"""`jax-ep selftest`: checks the results on the user's own fabric, and prints its bandwidth."""
+"""What each rank of `jax-ep selftest` runs."""
 
 import functools
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,12 +9,16 @@ from jax import Array, lax
 import jax_ep
 from jax_ep._src.common.errors import StateError
 from jax_ep._src.tools.bench import cases, session, traffic
+from jax_ep._src.tools.bench.cases import Case
 from jax_ep._src.tools.bench.harness import Harness
 from jax_ep._src.tools.bench.options import Options
-from jax_ep._src.tools.bench.peers import from_all, show
-from jax_ep._src.tools.bench.report import Run
+from jax_ep._src.tools.bench.peers import attempt, from_all, show
+from jax_ep._src.tools.bench.report import Result, Run
 from jax_ep._src.tools.bench.workload import AXIS, Data, Workload
+from jax_ep._src.tools.selftest import reference
+from jax_ep._src.tools.selftest.findings import Findings
 
+_CASES = ("dispatch", "combine", "backward")
 # Rounds of the exact test. A race shows in few, so each has other data.
 _ROUNDS = {"cpu": 1, "gpu": 25}
 # A large cluster may take minutes to connect.
@@ -42,7 +47,8 @@ def _count_wrong_values(work: Workload, rounds: int, data: Data) -> Array:
     return lax.map(one_round, jnp.arange(rounds, dtype=jnp.uint32)).max(keepdims=True)
 
 
-def _check_exactly(harness: Harness) -> None:
+def _check_exactly(harness: Harness) -> str:
+    """Returns what it has shown."""
     rounds = _ROUNDS.get(harness.mesh.devices.flat[0].platform, 1)
     count = functools.partial(_count_wrong_values, harness.work, rounds)
     counts = harness.compile(count, harness.data)(harness.data)
@@ -50,15 +56,17 @@ def _check_exactly(harness: Harness) -> None:
     jax_ep.check()
     if wrong := sorted(rank for ranks in from_all(mine) for rank in ranks):
         raise StateError(f"the ranks {wrong} got wrong values")
-    show(f"{rounds * harness.work.links} round trips of changing size were exact on every rank.")
+    return f"{rounds * harness.work.links} round trips of changing size were exact on every rank"
 
 
-def _show_bandwidth(harness: Harness) -> None:
+def _time(harness: Harness, run: Run, makers: Mapping[str, Callable[[Workload], Case]]) -> None:
+    """Times the cases, checks their results, and prints their bandwidth."""
     work = harness.work
     show(f"\n{'GB/s a rank':<24}{'time, us':>12}{'between ranks':>16}{'between nodes':>16}")
-    for name in ("dispatch", "combine", "backward"):
-        case = cases.CASES[name](work)
+    for name, make in makers.items():
+        case = make(work)
         seconds, least = harness.seconds(case, harness.chain(case)), traffic.least(work, case)
+        run.results.append(Result(name, case.title, seconds, least_bytes=least))
         rates = [
             f"{least[border] / work.ranks / seconds / 1e9:.2f}" if border in least else "-"
             for border in ("ranks", "nodes")
@@ -66,17 +74,53 @@ def _show_bandwidth(harness: Harness) -> None:
         show(f"{case.title:<24}{seconds * 1e6:>12,.1f}{rates[0]:>16}{rates[1]:>16}")
 
 
-def main(options: Options) -> None:
-    def test(harness: Harness, run: Run) -> None:
+def _test(options: Options, findings: Findings) -> None:
+    tested = []
+
+    def begin(run: Run) -> list[str]:
+        checks = findings.add(run)
         if options.backend == "auto" and run.backend == "xla":
-            raise StateError("jax-ep fell back to its xla backend; the warning above says why")
+            raise StateError("jax-ep fell back to its xla backend; the warning says why")
+        return checks
+
+    def check_and_time(harness: Harness, run: Run) -> None:
+        checks = begin(run)
         if transport := jax_ep.info().transport:
             show(f"{run.num_nodes} nodes, joined by the transport {transport}")
-        _check_exactly(harness)
-        _show_bandwidth(harness)
+        checks.append(_check_exactly(harness))
+        show(f"{checks[-1]}.")
+        _time(harness, run, {name: cases.CASES[name] for name in _CASES})
+        checks.append("dispatch, combine and their gradients were right")
+        tested.append(run)
 
-    session.for_each_run(options, test, _TIMEOUT_SECONDS)
-    show("\nPassed.")
+    def time_reference(harness: Harness, run: Run) -> None:
+        checks = begin(run)
+        _time(harness, run, reference.CASES)
+        checks.append("the FP8 dispatch and the combine were right")
+
+    session.for_each_run(options, check_and_time, _TIMEOUT_SECONDS)
+    for more in reference.that_fit(options, tested[-1]):
+        show("\nThe reference cases, on ", end="")
+        session.for_each_run(more, time_reference, _TIMEOUT_SECONDS)
+
+
+def main(options: Options) -> None:
+    assert options.json
+    findings = Findings(options.json)
+    try:
+        with findings.noting_warnings():
+            findings.error = attempt(lambda: _test(options, findings), jax_ep.Error)
+    except Exception as error:
+        findings.error = repr(error)
+        raise
+    finally:
+        findings.save()
+    if findings.path:
+        show(f"\nThe findings are in {findings.path}.")
+    from_all()  # The first process to fail ends the job, so all wait for the file.
+    if findings.error:
+        raise StateError(findings.error)
+    show("Passed.")
 
 
 if __name__ == "__main__":
