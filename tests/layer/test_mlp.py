@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import P
+from jax import P, lax
 
 import jax_ep
 from jax_ep._src.backends.base import split_routing
@@ -189,6 +189,23 @@ def test_the_sum_is_of_tokens_and_not_of_rows(in_rounds):
     sums = [line.split(" all-reduce(")[0] for line in text.split("\n") if " all-reduce(" in line]
     assert sum("f32[16,4]" in line for line in sums) == 2
     assert not any("f32[24," in line for line in sums)
+
+
+def test_in_a_scan_of_checkpoints_with_a_tensor_axis():
+    start((2, 2), (AXIS, "tensor"))
+    ids, arrays = mlp_inputs()
+
+    def twice(function, ids, params, x, weights):
+        def step(x, ids):
+            return jnp.tanh(function(ids, params, x, weights) / 8), None
+
+        return lax.scan(jax.checkpoint(step), x, jnp.stack([ids, ids[::-1]]))[0]
+
+    found, wanted = (
+        differentiated(functools.partial(twice, function))(ids, *arrays)
+        for function in (functools.partial(with_mlp, param_specs=CUT), dense_mlp)
+    )
+    assert_close(found, wanted)
 
 
 def test_inside_shard_map_the_specs_say_what_is_cut():

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 
 import jax_ep
 from jax_ep._src.ops import api, operands
+from jax_ep._src.ops.pending import unpack
 from jax_ep._src.runtime import registry, status
 from jax_ep._src.tools.doctor import messages
 from tests.support.job import AXIS
@@ -20,7 +21,7 @@ def run_calls(job, ids, hidden):
         group = registry.current_group("the test", AXIS)
         ids, spec = operands.ids_and_spec(ids, group, EXPERTS, capacity, 1, None)
         rows, plan = api.send_with_ids(x, ids, group, spec, None, None, later_weights=weights)
-        return api.combine_as_planned(rows, plan, weights, None)
+        return unpack(api.begin_combine(rows, plan, weights, True, None, None, False, True))
 
     def calls(ids):
         x = jnp.zeros_like(ids, jnp.bfloat16, shape=(len(ids), hidden))

@@ -53,7 +53,7 @@ def run(
     gathered = tuple(axis for axis in traced.partners if axis in partition.token_axes)
     params, tokens = varying((params, gather(own, gathered)))
     if traced.partners:
-        is_active = _active_ranks(group, traced.partners)
+        is_active = _active_ranks(group, traced.partners, own.ids)
         takes_part = is_active[lax.axis_index(group.axes)]
         is_sent = takes_part & _reaches(tokens.ids, is_active, options)
         tokens = tokens._replace(ids=jnp.where(is_sent, tokens.ids, -1))
@@ -72,7 +72,8 @@ def run(
         is_excluded = (own.ids >= 0) & ~is_invalid & ~_reaches(own.ids, is_active, options)
         excluded = (is_excluded & takes_part).sum(dtype=jnp.int32)
         if recovers(group):  # Then a rank can be excluded in the middle of the layer.
-            is_lost |= (_active_ranks(group, traced.partners, after=y) != is_active).any()
+            later, _ = lax.optimization_barrier((own.ids, lax.stop_gradient(y)))
+            is_lost |= (_active_ranks(group, traced.partners, later) != is_active).any()
     # Unlike a `where`, a sum needs no pass over the cotangent. Adding -0.0 changes no bit.
     nan = jnp.where(is_lost, jnp.nan, -0.0).astype(y.dtype)
     y = gather(y + jnp.expand_dims(nan, range(1, y.ndim)), partition.shared)[:count]
@@ -84,18 +85,16 @@ def run(
     return y.reshape(*shape, *y.shape[1:]), info
 
 
-def _active_ranks(group: Group, partners: Axes, after: Array | None = None) -> Array:
+def _active_ranks(group: Group, partners: Axes, ids: Array) -> Array:
     """`[R]`: whether none of a rank's devices along `partners` is excluded.
 
     Otherwise the partners' groups would have different plans, and the sum over them would mix the
     rows of different tokens. So such a rank counts as excluded in all those groups.
     """
-    if group.backend == "xla" or group.ranks == 1:
+    if group.backend == "xla" or group.ranks == 1 or not ids.size:
         return jnp.ones(group.ranks, bool)
-    rank = lax.axis_index(group.axes)
-    if after is not None:
-        rank = lax.optimization_barrier((rank, lax.stop_gradient(after)))[0]
-    _, _, is_active = row_sums.count_over_group(jnp.zeros(0, jnp.int32), rank, group)
+    # An operand made of the ids keeps the call in its layer. JAX would hoist it out of a `scan`.
+    _, _, is_active = row_sums.count_over_group(0 * ids[0, :1], lax.axis_index(group.axes), group)
     return lax.pmin(varying_over(is_active.astype(jnp.int32), partners), partners) > 0
 
 
