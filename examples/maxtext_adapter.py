@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -178,63 +178,69 @@ def _routed_experts(
 
     axes = _Axes.of(config, layer.mesh)
     inner, width = axes.inner or None, axes.width or None
-    kernel_specs = [P(AXIS, None, inner), P(AXIS, None, inner), P(AXIS, inner, None)]
-    bias_specs = [P(AXIS, inner), P(AXIS, inner), P(AXIS, width)]
-    params = [array for array in kernels_and_biases if array is not None]
-    y = jax_ep.moe(
-        functools.partial(_experts, layer, axes),
-        params,
-        x,
-        ids,
-        weights,
-        axis_name=AXIS,
-        mesh=layer.mesh,
-        token_spec=P(axes.batch or None, axes.sequence or None),
-        param_specs=(kernel_specs + bias_specs)[: len(params)],
-        out_spec=P(axes.batch or None, axes.sequence or None, width),
-        wire=wire,
-        weights_on="input" if is_llama4 else "output",
-        chunks=config.num_moe_token_chunks,
-        spare=config.expert_replicas_per_device,
-    )
+    specs = {"gate": P(AXIS, None, inner), "up": P(AXIS, None, inner), "down": P(AXIS, inner, None)}
+    specs |= {"gate_bias": P(AXIS, inner), "up_bias": P(AXIS, inner), "down_bias": P(AXIS, width)}
+    params = {k: v for k, v in zip(specs, kernels_and_biases, strict=True) if v is not None}
+    # `Mlp` is faster, but has none of MaxText's names for its values.
+    named = functools.partial(_experts_with_names, layer, axes)
+    with jax.default_matmul_precision(_value(config, "matmul_precision")):
+        y = jax_ep.moe(
+            named if _saves_values_of_experts(config) else jax_ep.Mlp(layer.apply_ffn_activation),
+            params,
+            x,
+            ids,
+            weights,
+            axis_name=AXIS,
+            mesh=layer.mesh,
+            token_spec=P(axes.batch or None, axes.sequence or None),
+            param_specs={name: specs[name] for name in params},
+            out_spec=P(axes.batch or None, axes.sequence or None, width),
+            wire=wire,
+            weights_on="input" if is_llama4 else "output",
+            chunks=config.num_moe_token_chunks,
+            spare=config.expert_replicas_per_device,
+        )
     # The router's bias must not reach the gradient of the loss.
     scores = logits if unbiased_logits is None else unbiased_logits
     loss = _balance_loss(layer, axes, ids, scores, routing.get("token_mask"))
     return y.astype(layer.dtype), loss, _bias_update(layer, ids)
 
 
-def _experts(
-    layer: Any, axes: _Axes, params: Sequence[Array], rows: Array, plan: jax_ep.Plan
+def _saves_values_of_experts(config: Any) -> bool:
+    policy = _value(config, "remat_policy") or "none"
+    if policy != "custom":
+        return policy.startswith("minimal")
+    saved, offloaded = maxtext_utils.get_save_and_offload_names(config)
+    names = {name.removeprefix("moe_") for name in (*saved, *offloaded)}
+    return not names.isdisjoint(("x_sorted", "mlpwi_0", "mlpwi_1", "mlpwo"))
+
+
+def _experts_with_names(
+    layer: Any, axes: _Axes, params: Mapping[str, Array], rows: Array, plan: jax_ep.Plan
 ) -> Array:
     """One device's part of its experts. The names are those of MaxText's remat policies."""
-    gate, up, down, *biases = params
-    gate_bias, up_bias, down_bias = biases or (None, None, None)
-    config, sizes, activation = layer.config, plan.group_sizes, layer.apply_ffn_activation
 
-    def finish(product: Array, bias: Array | None, name: str) -> Array:
-        if bias is not None:
+    def multiply(rows: Array, kernel: str) -> Array:
+        return jax_ep.ragged_dot(rows, params[kernel], plan.group_sizes)
+
+    def finish(product: Array, bias: str, name: str) -> Array:
+        if bias in params:
             # Rows past the last group have no expert, and get no bias.
-            product += bias.at[plan.row_expert].get(mode="fill", fill_value=0)
-        if config.activations_in_float32:
+            product += params[bias].at[plan.row_expert].get(mode="fill", fill_value=0)
+        if layer.config.activations_in_float32:
             product = product.astype(jnp.float32)
         return checkpoint_name(checkpoint_name(product, name), f"moe_{name}")
 
-    with jax.default_matmul_precision(_value(config, "matmul_precision")):
-        # These policies may save the activation's arguments by name, and `gated_mlp` hides them.
-        if (_value(config, "remat_policy") or "none").startswith(("minimal", "custom")):
-            rows = checkpoint_name(rows, "moe_x_sorted")
-            gated = finish(jax_ep.ragged_dot(rows, gate, sizes), gate_bias, "mlpwi_0")
-            linear = finish(jax_ep.ragged_dot(rows, up, sizes), up_bias, "mlpwi_1")
-            result = jax_ep.ragged_dot(activation(gated, linear), down, sizes)
-        else:
-            options = {"activation": activation, "biases": (gate_bias, up_bias, None)}
-            result = jax_ep.gated_mlp(rows, gate, up, down, sizes, **options)
+    rows = checkpoint_name(rows, "moe_x_sorted")
+    gated = finish(multiply(rows, "gate"), "gate_bias", "mlpwi_0")
+    linear = finish(multiply(rows, "up"), "up_bias", "mlpwi_1")
+    result = multiply(layer.apply_ffn_activation(gated, linear), "down")
     # Each device keeps only its part of a row's sum, so that `combine` sends every value once.
     if axes.width:
         result = lax.psum_scatter(result, axes.width, scatter_dimension=1, tiled=True)
     if others := tuple(axis for axis in axes.inner if axis not in axes.width):
         result = lax.psum(result, others)
-    return finish(result, down_bias, "mlpwo")
+    return finish(result, "down_bias", "mlpwo")
 
 
 def _balance_loss(

@@ -163,6 +163,7 @@ CASES = [
     ("deepseek", "pipeline", ""),
     ("gpt-oss", "fsdp", ""),
     ("gpt-oss", "tensor+sequence", ""),
+    ("gpt-oss", "tensor+sequence", "remat_policy=minimal"),
     ("gpt-oss", "pipeline+tensor", "base_num_decoder_layers=4"),
     ("llama4", "fsdp+tensor", ""),
     ("llama4", "sequence", ""),
@@ -214,7 +215,10 @@ def test_chunks_and_replicas_reach_the_layer(maxtext, monkeypatch):
     assert {(options["chunks"], options["spare"]) for options in given} == {(2, 1)}
 
 
-@pytest.mark.parametrize(("policy", "is_fused"), [("full", True), ("minimal", False)])
+@pytest.mark.parametrize(
+    ("policy", "is_fused"),
+    [("full", True), ("minimal", False), ("custom", True), ("custom moe_mlpwi_0=device", False)],
+)
 def test_the_experts_honour_the_precision_and_are_fused_unless_their_parts_are_saved(
     maxtext, monkeypatch, policy, is_fused
 ):

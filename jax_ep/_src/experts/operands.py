@@ -75,10 +75,6 @@ def _jax_ep_clip_sizes(group_sizes: Array, rows: int) -> Array:
     return jnp.minimum(sizes, rows - starts)
 
 
-# `moe` recognises the clipping in a jaxpr by this name.
-CLIPPING = "_jax_ep_clip_sizes"
-
-
 def varying_alike(arrays: Any) -> Any:
     """In `shard_map`, the gradient of this cast sums that of a replicated `w` over the ranks."""
     axes = frozenset().union(*map(compat.varying_axes, jax.tree.leaves(arrays)))
