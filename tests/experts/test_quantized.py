@@ -106,15 +106,12 @@ def test_weights_may_be_cut_between_blocks_and_not_inside_one(mesh, by_hand):
     def layer(block):
         weights = jax_ep.quantize_weights(w, Fp8(block))
         weights = Quantized(*weights, block=block) if by_hand else weights
-        options = {
-            "axis_name": "expert",
-            "param_specs": spec,
-            "out_spec": jax.P("expert", "tensor"),
-        }
+        options = {"axis_name": "expert", "param_specs": spec}
         return jax_ep.moe(experts, weights, x, np.zeros((4, 1), int), None, **options)
 
     def experts(weights, rows, plan):
-        return jax_ep.ragged_dot(rows, weights, plan.group_sizes)
+        columns = jax_ep.ragged_dot(rows, weights, plan.group_sizes)
+        return jax.lax.all_gather(columns, "tensor", axis=1, tiled=True, to="invarying")
 
     np.testing.assert_allclose(jax.jit(layer, static_argnums=0)(32), w[0, :4], 1 / 15, 1e-3)
     with pytest.raises(jax_ep.Error, match=r"width of 704 in blocks of 128.*cut to \(1, 8, 352\)"):
