@@ -3,12 +3,12 @@
 from jax_ep._src.balancing.balance import balance
 from jax_ep._src.balancing.placement import Placement
 from jax_ep._src.common.errors import Error
+from jax_ep._src.experts.expert_fn import Mlp
 from jax_ep._src.experts.gated_mlp import gated_mlp
 from jax_ep._src.experts.quantize import quantize_weights
 from jax_ep._src.experts.ragged_dot import ragged_dot
 from jax_ep._src.fp8 import Fp8, Quantized
 from jax_ep._src.layer.info import MoeInfo
-from jax_ep._src.layer.mlp import Mlp
 from jax_ep._src.layer.moe import moe
 from jax_ep._src.ops.api import (
     combine,

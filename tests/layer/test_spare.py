@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import P, lax
 
 import jax_ep
-from jax_ep._src.layer import levelling
+from jax_ep._src.balancing import levelling
 from jax_ep._src.runtime import status
 from tests.support.job import AXIS, GRANITE
 from tests.support.layer import (

@@ -105,9 +105,8 @@ def unsteady(ids, weights):
     On a GPU, a second run breaks a few ties the other way.
     """
     runs = itertools.count()
-    is_repeat = jax.pure_callback(
-        lambda _: np.bool_(next(runs)), jax.ShapeDtypeStruct((), bool), lax.stop_gradient(weights)
-    )
+    flag, anything = jax.ShapeDtypeStruct((), bool), lax.stop_gradient(weights).sum()
+    is_repeat = jax.pure_callback(lambda _: np.bool_(next(runs)), flag, anything)
     return jnp.where(is_repeat, jnp.maximum(ids - 1, 0), ids), weights + is_repeat
 
 

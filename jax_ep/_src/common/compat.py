@@ -129,7 +129,7 @@ def checks_vma(axes: tuple[str, ...]) -> bool:
     return bool(varying_axes(lax.pcast(jax.numpy.int32(0), axes, to="varying")))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Converted:
     """A traced function. It takes the arrays of its closure, and then its own arguments."""
 
@@ -189,24 +189,39 @@ def allow_nested_shard_maps() -> None:
 
 @functools.cache
 def allow_replicated_closures() -> None:
-    """Lets a `shard_map` close over replicated arrays of an Explicit mesh (JAX 0.10.2 to 0.12.2).
+    """Lets a `shard_map` close over arrays that it does not split (JAX 0.10.2 to 0.12.2).
 
-    A primitive casts such an operand if its mesh is Auto, and raises if it is Explicit. This does
-    the same cast just before, so it changes only calls that would raise.
+    Such an array has the outer mesh in its type. If that is all Auto, a primitive casts it to the
+    inner mesh, and both types count as equal. This does the same for other meshes, where JAX fails.
     """
     from jax._src import core, dtypes
 
+    def is_from_outside(sharding: Any, inner: Any) -> bool:
+        outer, manual = sharding.mesh, set(inner.manual_axes)
+        if outer.shape_tuple != inner.shape_tuple or not manual > set(outer.manual_axes):
+            return False
+        named = jax.tree.leaves(sharding.spec.partitions)
+        return not outer.are_all_axes_auto and manual.isdisjoint(named)
+
     def canonicalize_value(value: Any) -> Any:
         value, mesh = dtypes.canonicalize_value(value), jax.sharding.get_abstract_mesh()
-        if not mesh.manual_axes or mesh.explicit_axes or not isinstance(value, jax.Array):
+        if not mesh.manual_axes or not isinstance(value, jax.Array):
             return value
-        sharding = jax.typeof(value).sharding
-        if not sharding.mesh.explicit_axes or any(sharding.spec.partitions):
+        if not is_from_outside(sharding := jax.typeof(value).sharding, mesh):
             return value
         if sys._getframe(1).f_locals["self"].skip_canonicalization:  # As `jit` and the cast do.
             return value
-        return jax.sharding.reshard(value, jax.NamedSharding(mesh, jax.P()))
+        return jax.sharding.reshard(value, sharding.update(mesh=mesh))
 
+    compare = core.cmp_shape_shd_mat_memsp
+
+    def are_equal(a: Any, b: Any) -> bool:
+        for x, y in ((a, b), (b, a)):
+            if is_from_outside(x.sharding, y.sharding.mesh):
+                return compare(x.update(sharding=x.sharding.update(mesh=y.sharding.mesh)), y)
+        return compare(a, b)
+
+    core.cmp_shape_shd_mat_memsp = are_equal  # type: ignore[assignment]
     # Of all that `core` takes from this module, only `Primitive.bind` calls that function.
     changed = vars(dtypes) | {"canonicalize_value": canonicalize_value}
     core.dtypes = types.SimpleNamespace(**changed)  # type: ignore[assignment]

@@ -36,33 +36,30 @@ def one_round(
     # A backward pass calls this after `moe` has returned, and must get the same group.
     with registry.standing_in(exchange.group):
         arriving = [exchange.dispatch(*pair, overlap) for pair in pairs] if overlap else []
-        shared = _shared((inputs.closure, inputs.params), len(pairs))
+        repeated = _repeated((inputs.closure, inputs.params), len(pairs))
         leaving = []
         for i, (chunk, plan) in enumerate(pairs):
-            rows = (
-                finish("dispatch", arriving[i])
-                if overlap
-                else unpack(exchange.dispatch(chunk, plan))
-            )
-            results = expert_fn(*shared[i], rows, plan)
+            pending = arriving[i] if overlap else exchange.dispatch(chunk, plan)
+            rows = finish("dispatch", pending) if overlap else unpack(pending)
+            results = expert_fn(*repeated[i], rows, plan)
             leaving.append(exchange.combine(results, chunk, plan, overlap and i + 1 < len(pairs)))
         ys = [finish("combine", one) if overlap else unpack(one) for one in leaving[:-1]]
     return join_chunks([*ys, unpack(leaving[-1])], len(inputs.tokens.ids))
 
 
-def _shared(tree: Tree, count: int) -> list[Tree]:
+def _repeated(tree: Tree, count: int) -> list[Tree]:
     """`tree`, `count` times. Their gradients are added here, in one pass and in float32."""
 
     @jax.custom_jvp
-    def share(leaf: Array) -> list[Array]:
+    def repeat(leaf: Array) -> list[Array]:
         return [leaf] * count
 
-    @share.defjvp
+    @repeat.defjvp
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], Tree]:
         # The casts change no value. Transposed, they widen each gradient before the sum.
         [primal], wide = primals, tangents[0].astype(jnp.float32)
         return [primal] * count, [wide.astype(primal.dtype) for _ in range(count)]
 
     leaves, structure = jax.tree.flatten(tree)
-    each = [share(x) if count > 1 and x.dtype in checks.FLOATS else [x] * count for x in leaves]
+    each = [repeat(x) if count > 1 and x.dtype in checks.FLOATS else [x] * count for x in leaves]
     return [jax.tree.unflatten(structure, one) for one in zip(*each, strict=True)]

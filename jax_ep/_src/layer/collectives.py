@@ -40,8 +40,9 @@ class Usage:
 def axes_used(jaxpr: Any, silent: Sequence[str] = _SILENT) -> set[str]:
     """The axes that a jaxpr has a collective over. Its effects would miss `ppermute`."""
     own = (_axes(one) for one in jaxpr.eqns if one.primitive.name not in silent)
+    ours = (getattr(one.params.get("group"), "axes", ()) for one in jaxpr.eqns)  # Our own calls.
     bodies = (body for one in jaxpr.eqns for body in jaxprs_in_params(one.params))
-    return set().union(*own, *(axes_used(body, silent) for body in bodies))
+    return set().union(*own, *ours, *(axes_used(body, silent) for body in bodies))
 
 
 def depends_on_rank(jaxpr: Any) -> set[str]:

@@ -1,7 +1,7 @@
 """A token's way through the layer, on one device: shard, level, plan, and then the rounds."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax_ep._src.common import compat
 from jax_ep._src.common.group import Group
 from jax_ep._src.layer import experts, rounds, spare
 from jax_ep._src.layer.chunks import RoundInputs
-from jax_ep._src.layer.exchange import Exchange, Options, recovers
+from jax_ep._src.layer.exchange import Exchange, Options
 from jax_ep._src.layer.info import MoeInfo, gather_info
 from jax_ep._src.layer.sharding import Axes, Partition, axes_of
 from jax_ep._src.layer.tokens import Tokens, gather, own_slice
@@ -22,11 +22,7 @@ from jax_ep._src.runtime import registry
 
 
 def run(
-    expert_fn: Callable[..., Array],
-    options: Options,
-    partition: Partition,
-    params: Tree,
-    tokens: Tokens,
+    expert_fn: Any, options: Options, partition: Partition, params: Tree, tokens: Tokens
 ) -> tuple[Array, MoeInfo | None]:
     """This device's part of `y`, from its parts of the arguments."""
     group = registry.current_group("moe", partition.expert_axes)
@@ -38,9 +34,8 @@ def run(
 
     # The transpose of this cast sums the gradients along the axes that share an array: once, and
     # not in each round.
-    like = varying_over(
-        own.ids, partition.larger(sorted({*partition.token_axes, *partition.f_axes}))
-    )
+    axes = partition.larger(sorted({*partition.token_axes, *partition.f_axes}))
+    like = varying_over(own.ids, axes)
 
     def varying(tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: operands.varying(group, like, leaf)[1], tree)
@@ -54,8 +49,9 @@ def run(
     params, tokens = varying((params, gather(own, gathered)))
     if traced.partners:
         is_active = _active_ranks(group, traced.partners, own.ids)
-        takes_part = is_active[lax.axis_index(group.axes)]
-        is_sent = takes_part & _reaches(tokens.ids, is_active, options)
+        takes_part = _among(is_active, lax.axis_index(group.axes))
+        local = -(-options.experts // group.ranks)
+        is_sent = takes_part & _among(is_active, tokens.ids // local)
         tokens = tokens._replace(ids=jnp.where(is_sent, tokens.ids, -1))
 
     if exchange.spare:
@@ -69,9 +65,9 @@ def run(
     is_lost = is_invalid.any(1)
     if traced.partners:
         is_lost |= ~takes_part
-        is_excluded = (own.ids >= 0) & ~is_invalid & ~_reaches(own.ids, is_active, options)
+        is_excluded = (own.ids >= 0) & ~is_invalid & ~_among(is_active, own.ids // local)
         excluded = (is_excluded & takes_part).sum(dtype=jnp.int32)
-        if recovers(group):  # Then a rank can be excluded in the middle of the layer.
+        if exchange.recovers:  # Then a rank can be excluded in the middle of the layer.
             later, _ = lax.optimization_barrier((own.ids, lax.stop_gradient(y)))
             is_lost |= (_active_ranks(group, traced.partners, later) != is_active).any()
     # Unlike a `where`, a sum needs no pass over the cotangent. Adding -0.0 changes no bit.
@@ -98,9 +94,10 @@ def _active_ranks(group: Group, partners: Axes, ids: Array) -> Array:
     return lax.pmin(varying_over(is_active.astype(jnp.int32), partners), partners) > 0
 
 
-def _reaches(ids: Array, is_active: Array, options: Options) -> Array:
-    """Whether each choice's expert is on an active rank."""
-    return is_active.take(ids // -(-options.experts // len(is_active)), mode="clip")
+@compat.usual_promotion()
+def _among(is_active: Array, ranks: Array) -> Array:
+    """`is_active[ranks]`. JAX cannot type a gather under a `vmap` over an Explicit axis."""
+    return (is_active & (ranks[..., None] == lax.iota(jnp.int32, len(is_active)))).any(-1)
 
 
 def _as_out_spec(y: Array, column_axes: Axes, partition: Partition) -> Array:

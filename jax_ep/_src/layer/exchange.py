@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ep._src.backends.base import Array, PlanSpec, Tree
-from jax_ep._src.common import native
-from jax_ep._src.common.errors import ArgumentError
+from jax_ep._src.balancing import copies
 from jax_ep._src.common.group import Group
 from jax_ep._src.layer.sharding import Partition, shards
 from jax_ep._src.layer.tokens import Tokens
@@ -31,8 +30,7 @@ class Options:
     experts: int
     capacity_factor: float
     align: int
-    dispatch_wire: Any
-    quantize: Any
+    dispatch_format: tuple[Any, Any]  # Its `wire` and `quantize`.
     combine_wire: Any
     weights_on_input: bool
     spare: int
@@ -64,7 +62,7 @@ class Exchange:
         spare = options.spare if group.ranks > 1 and size else 0
         local = -(-options.experts // group.ranks) + spare
         if spare:
-            _require_room(group, local - spare, spare)
+            copies.require_room(group, local - spare, spare)
         slots = group.ranks * local if spare else options.experts
         ids = jnp.zeros((size, top_k), jnp.int32)
         _, spec = operands.ids_and_spec(ids, group, slots, None, options.align, None)
@@ -82,6 +80,12 @@ class Exchange:
     def always_fits(self) -> bool:
         return self.capacity == self.spec.capacity
 
+    @property
+    def recovers(self) -> bool:
+        """Whether `init` was given `on_timeout="exclude"`."""
+        found = registry.find(self.group.mesh_shape, self.group.axes)
+        return any(connection.settings.recovers for connection in found)
+
     def plan(self, chunk: Tokens) -> Plan:
         """The plan of all rounds."""
         after = self._weights(chunk)[1]
@@ -89,16 +93,12 @@ class Exchange:
 
     def plan_and_dispatch(self, chunk: Tokens) -> tuple[Tree, Plan]:
         before, after = self._weights(chunk)
-        formats = self.options.dispatch_wire, self.options.quantize
-        arguments = chunk.x, chunk.ids, self.group, self.spec, before, *formats, self.zero_tail
-        return api.send_with_ids(*arguments, separable=True, later_weights=after)
+        arguments = chunk.x, chunk.ids, self.group, self.spec, before, *self.options.dispatch_format
+        return api.send_with_ids(*arguments, self.zero_tail, separable=True, later_weights=after)
 
     def dispatch(self, chunk: Tokens, plan: Plan, overlap: bool = False) -> Pending:
-        weights, formats = (
-            self._weights(chunk)[0],
-            (self.options.dispatch_wire, self.options.quantize),
-        )
-        return api.begin_dispatch(chunk.x, plan, weights, self.zero_tail, *formats, overlap)
+        arguments = chunk.x, plan, self._weights(chunk)[0], self.zero_tail
+        return api.begin_dispatch(*arguments, *self.options.dispatch_format, overlap)
 
     def combine(self, rows: Array, chunk: Tokens, plan: Plan, overlap: bool = False) -> Pending:
         arguments = rows, plan, self._weights(chunk)[1], self.zero_tail, self.options.combine_wire
@@ -107,27 +107,3 @@ class Exchange:
     def _weights(self, chunk: Tokens) -> tuple[Array | None, Array | None]:
         """Those of dispatch, and those of combine."""
         return (chunk.weights, None) if self.options.weights_on_input else (None, chunk.weights)
-
-
-def recovers(group: Group) -> bool:
-    """Whether `init` was given `on_timeout="exclude"`."""
-    return any(c.settings.recovers for c in registry.find(group.mesh_shape, group.axes))
-
-
-def _require_room(group: Group, local: int, spare: int) -> None:
-    if recovers(group):
-        raise ArgumentError(
-            f"spare is {spare} but init() was given on_timeout='exclude', where a rank could be "
-            "excluded while its experts are being copied; pass spare=0, and use jax_ep.balance"
-        )
-    if (slots := group.ranks * (local + spare)) > (most := native.limits().MAX_EXPERTS):
-        raise ArgumentError(
-            f"spare is {spare}, which makes {slots} slots on {group.ranks} ranks, but the limit is "
-            f"{most}; pass a smaller spare"
-        )
-    if (needed := max(local, spare)) > group.max_tokens:
-        raise ArgumentError(
-            f"with spare={spare} an exchange carries {needed} experts a rank as its tokens, but "
-            f"init() was given max_tokens={group.max_tokens}; call init() again with max_tokens "
-            f">= {needed}"
-        )

@@ -1,7 +1,6 @@
-"""`Mlp`: the experts that `moe` knows, so that it has nothing to find out about them."""
+"""Cuts an `Mlp` along F, over the devices of a tensor axis."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,60 +9,22 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_ep._src.backends.base import Array, Tree
-from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
-from jax_ep._src.experts.gated_mlp import gated_mlp
+from jax_ep._src.common.errors import ArgumentError
+from jax_ep._src.experts.expert_fn import SHAPES, Mlp, apply, require_keys
 from jax_ep._src.experts.operands import PlannedSizes
 from jax_ep._src.layer.sharding import Axes, Partition, as_spec, axes_of, dims_of
 from jax_ep._src.ops.plan import Plan
 
-# The dimensions of each parameter.
-_SHAPES = {"gate": "EHF", "up": "EHF", "down": "EFH"}
-_SHAPES |= {"gate_bias": "EF", "up_bias": "EF", "down_bias": "EH"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Mlp:
-    """An `expert_fn` that is `gated_mlp`, for which `moe` also does the sum over a tensor axis.
-
-    Its `params` are a dict of "gate" and "up" `[E, H, F]` and "down" `[E, F, H]`, and optionally
-    "gate_bias", "up_bias" and "down_bias".
-
-    Attributes:
-      activation: as in `gated_mlp`.
-    """
-
-    activation: Callable[..., Array] | None = None
-
-    def __call__(self, params: Mapping[str, Tree], rows: Tree, plan: Plan) -> Array:
-        _require_keys(params)
-        return _apply(self, params, rows, plan.group_sizes, zero_tail=True)
-
-
-def _require_keys(params: Any) -> None:
-    if not isinstance(params, Mapping) or not {"gate", "up", "down"} <= {*params} <= {*_SHAPES}:
-        given = f"has {list(params)}" if isinstance(params, Mapping) else "is not a dict"
-        raise ArgumentTypeError(
-            f"params {given}, but Mlp takes a dict of {list(_SHAPES)}; pass the first three, and "
-            "any of the others"
-        )
-
-
-def _apply(mlp: Mlp, params: Mapping[str, Tree], rows: Tree, sizes: Any, zero_tail: bool) -> Array:
-    arrays: list[Any] = [params.get(name) for name in _SHAPES]
-    gate, up, down, *biases = arrays
-    options: dict[str, Any] = {"activation": mlp.activation, "zero_tail": zero_tail}
-    return gated_mlp(rows, gate, up, down, sizes, biases=biases, **options)
-
 
 def partitioned(specs: Tree, partition: Partition) -> tuple[Tree, Partition]:
     """Gives a device whole tokens, and cuts each parameter only as the spec of "up" cuts F."""
-    _require_keys(specs)
+    require_keys(specs)
     manual = set(partition.mesh.manual_axes).difference(partition.expert_axes)
     [up, *_] = jax.tree.leaves(specs["up"]) or [jax.P()]
     axes = {"E": partition.expert_axes, "H": (), "F": axes_of(up.partitions[2:3])}
 
     def for_leaf(path: Any, spec: PartitionSpec) -> PartitionSpec:
-        wanted = as_spec(map(axes.__getitem__, _SHAPES[path[0].key]), spec.reduced)
+        wanted = as_spec(map(axes.__getitem__, SHAPES[path[0].key]), spec.reduced)
         # Along manual axes the arrays are cut already, so they cannot be brought to another spec.
         found, needed = ([d for d in enumerate(dims_of(s, manual)) if d[1]] for s in (spec, wanted))
         if found != needed or manual.intersection(partition.row_axes or ()):
@@ -85,7 +46,7 @@ def term(mlp: Mlp, f_axes: Axes, column_axes: Axes, params: Tree, rows: Tree, pl
     """
     if f_axes and (bias := params.get("down_bias")) is not None:
         params = {**params, "down_bias": jnp.where(lax.axis_index(f_axes) == 0, bias, 0)}
-    results = _apply(mlp, params, rows, PlannedSizes(plan.group_sizes), zero_tail=False)
+    results = apply(mlp, params, rows, PlannedSizes(plan.group_sizes), zero_tail=False)
     if not column_axes:
         return results
     return lax.psum_scatter(results, column_axes, scatter_dimension=1, tiled=True)

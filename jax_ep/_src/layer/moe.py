@@ -15,6 +15,7 @@ from jax_ep._src.backends.base import Array, Tree
 from jax_ep._src.common import checks, compat
 from jax_ep._src.common.errors import ArgumentError, ArgumentTypeError
 from jax_ep._src.common.group import AxisName
+from jax_ep._src.experts.expert_fn import Mlp
 from jax_ep._src.fp8 import Fp8, require_row_layout
 from jax_ep._src.layer import device, mlp, sharding
 from jax_ep._src.layer.exchange import Options
@@ -115,7 +116,7 @@ def moe(
     partition = sharding.partition_of(mesh_, axes, token_spec, out_spec, tokens)
     specs = sharding.param_specs(param_specs, partition, params)
     # A subclass may do anything with its rows, so it is an ordinary `expert_fn`.
-    is_mlp = type(expert_fn) is mlp.Mlp
+    is_mlp = type(expert_fn) is Mlp
     if is_mlp:
         specs, partition = mlp.partitioned(specs, partition)
     cuts = (frozenset(sharding.axes_of(spec.partitions[1:])) for spec in jax.tree.leaves(specs))
@@ -143,7 +144,7 @@ def moe(
 
         return jax.tree.map_with_path(one, tree, jax.tree.broadcast(specs, tree))
 
-    def moe(params: Tree, tokens: Tokens) -> Any:
+    def sharded(params: Tree, tokens: Tokens) -> Any:
         if is_global:
             params = jax.tree.map(lambda p: sharding.pad_experts(p, given + -given % ranks), params)
         token_specs = Tokens._make([partition.x_spec, partition.ids_spec, partition.ids_spec])
@@ -160,11 +161,13 @@ def moe(
         )(*arrays)
         return y if out_spec is None else sharding.place_result(y, out_spec, partition), info
 
-    if mesh_.explicit_axes:
+    if partition.mapped and not mesh_.abstract_mesh.are_all_axes_auto:
         compat.allow_replicated_closures()
-    # An inner `jit` would keep a backward rule from closing over a traced value.
+    # JAX cannot transform a `shard_map` that closes over traced values until it has been traced.
     with _group_for(partition):
-        y, info = (moe if compat.is_staging() else jax.jit(moe))(params, tokens)
+        converted, closure = compat.closure_convert(sharded, params, tokens)
+    # Under a `jit`, another would keep a backward rule from closing over a traced value.
+    y, info = (converted if compat.is_staging() else jax.jit(converted))(closure, params, tokens)
     return (y, info) if return_info else y
 
 
@@ -236,7 +239,7 @@ def _factor(value: Any) -> float:
     return factor
 
 
-def _formats(wire: Any, quantize: Any, weights_on: str) -> tuple[Any, Any, Any]:
+def _formats(wire: Any, quantize: Any, weights_on: str) -> tuple[tuple[Any, Any], Any]:
     """The `wire` and `quantize` of dispatch, and the `wire` of combine. Those calls check them."""
     if quantize is not None and weights_on == "input":
         raise ArgumentError(
@@ -248,4 +251,4 @@ def _formats(wire: Any, quantize: Any, weights_on: str) -> tuple[Any, Any, Any]:
         wire = wire if isinstance(wire, Fp8) and quantize is None else None, wire
     if len(wire) != 2:
         raise ArgumentError(f"wire is {wire}; pass one wire, or a pair for dispatch and combine")
-    return wire[0], quantize, wire[1]
+    return (wire[0], quantize), wire[1]

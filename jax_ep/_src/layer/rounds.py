@@ -6,7 +6,7 @@ They keep nothing: the backward pass has a loop too, which runs each of them aga
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,10 +43,8 @@ def run(exchange: Exchange, traced: Traced, inputs: RoundInputs) -> tuple[Array,
             y = one_round(inputs, whole)
         else:
             used = collectives.axes_used(traced.expert_fn.jaxpr).difference(traced.partners)
-            others = exchange.group.others(used)
-            count, whole = round_plans.count_rounds(
-                whole, exchange.capacity, exchange.group, others
-            )
+            sizes = exchange.capacity, exchange.group, exchange.group.others(used)
+            count, whole = round_plans.count_rounds(whole, *sizes)
             y = retraced.call(functools.partial(_total, exchange, one_round), inputs, whole, count)
     return y, count, jnp.maximum(sum(plan.num_excluded[0] for plan in whole), 0)
 
@@ -64,7 +62,8 @@ def _total(
     exchange: Exchange, one_round: OneRound, inputs: RoundInputs, whole: Plans, count: Array
 ) -> Array:
     first = one_round(inputs, _plans(exchange, whole))
-    return _add_rounds(exchange, whole, count, lambda own: (one_round(inputs, own), ()), first)[0]
+    y, _ = _add_rounds(exchange, whole, count, lambda plans: (one_round(inputs, plans), ()), first)
+    return y
 
 
 def _forward(exchange: Exchange, one_round: OneRound, *primals: Any) -> tuple[Array, Any]:
@@ -73,7 +72,7 @@ def _forward(exchange: Exchange, one_round: OneRound, *primals: Any) -> tuple[Ar
         lambda x: x.value if x.perturbed and checks.is_float(x.value) else None, primals[0]
     )
     first, pull = _vjp(one_round, varied, inputs, _plans(exchange, whole))
-    y, _ = _add_rounds(exchange, whole, count, lambda own: (one_round(inputs, own), ()), first)
+    y, _ = _add_rounds(exchange, whole, count, lambda plans: (one_round(inputs, plans), ()), first)
     return y, (pull, varied, inputs, whole, count)
 
 
@@ -88,13 +87,13 @@ def _backward(exchange: Exchange, one_round: OneRound, residuals: Any, dy: Array
 
         def terms(pull: Callable[[Array], tuple[RoundInputs]]) -> tuple[Tree, Tree]:
             [found] = pull(dy)
-            return found._replace(params=None), found.params
+            return found._replace(params=None), jax.tree.leaves(found.params)
 
-        def of_round(own: Plans) -> tuple[Tree, Tree]:
-            return terms(_vjp(one_round, varied, inputs, own)[1])
+        def of_round(plans: Plans) -> tuple[Tree, Tree]:
+            return terms(_vjp(one_round, varied, inputs, plans)[1])
 
         others, params = _add_rounds(exchange, whole, count, of_round, *terms(pull))
-        return others._replace(params=params)
+        return others._replace(params=jax.tree.structure(varied.params).unflatten(params))
 
     return gradients(residuals, dy), None, None
 
@@ -102,16 +101,13 @@ def _backward(exchange: Exchange, one_round: OneRound, residuals: Any, dy: Array
 _total.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _vjp(one_round: OneRound, varied: RoundInputs, inputs: RoundInputs, own: Plans) -> Any:
+def _vjp(one_round: OneRound, varied: RoundInputs, inputs: RoundInputs, plans: Plans) -> Any:
     """`jax.vjp` with respect to the inputs that are not None in `varied`."""
 
-    def of_some(some: RoundInputs) -> Array:
-        options: dict[str, Any] = {"is_leaf": lambda x: x is None}
-        return one_round(
-            jax.tree.map(lambda a, b: b if a is None else a, some, inputs, **options), own
-        )
+    def merged(some: RoundInputs) -> RoundInputs:
+        return jax.tree.map(lambda a, b: a if b is None else b, inputs, some)
 
-    return jax.vjp(of_some, varied)
+    return jax.vjp(lambda some: one_round(merged(some), plans), varied)
 
 
 def _add_rounds(
@@ -120,24 +116,23 @@ def _add_rounds(
     count: Array,
     of_round: Callable[[Plans], tuple[Tree, Tree]],
     sums: Tree,
-    by_expert: Tree = (),
+    by_expert: Sequence[Array] = (),
 ) -> tuple[Tree, Tree]:
     """Adds the rounds from 1 on to the first one's two terms, in float32.
 
     The arrays `by_expert` are too large for a wider copy, and need none. An expert's rows are
     consecutive, so only the last expert of a round goes on in the next, and only its sum is wide.
     """
-    body, closure = compat.closure_convert(
-        lambda j: of_round(_plans(exchange, whole, j)), jnp.int32(1)
-    )
+    plans_of, one = functools.partial(_plans, exchange, whole), jnp.int32(1)
+    body, closure = compat.closure_convert(lambda number: of_round(plans_of(number)), one)
     # Groups that meet in one of the loop's collectives must keep in step, and a spare round adds
-    # zero. The `xla` backend's own calls are collectives too.
+    # zero. The `xla` backend's plans calls are collectives too.
     group = exchange.group
     axes = dict(group.mesh_shape) if group.backend == "xla" else collectives.axes_used(body.jaxpr)
     count = trip_count.largest(count, group.others(axes))
 
     def last_experts(number: Array) -> Array:
-        last = jnp.stack([plan.row_expert[-1] for plan in _plans(exchange, whole, number)])
+        last = jnp.stack([plan.row_expert[-1] for plan in plans_of(number)])
         return jnp.minimum(last, whole[0].counts.size - 1)
 
     def add_one(number: Array, state: Tree) -> Tree:
@@ -150,25 +145,21 @@ def _add_rounds(
             goes_on = jnp.expand_dims(before == after, range(1, wide.ndim))
             return total, jnp.where(goes_on, wide, _widened(total[after]))
 
-        pairs = jax.tree.map(add, by_expert, open_sums, expert_terms)
-        by_expert, open_sums = (
-            jax.tree.map(lambda _, p, i=i: p[i], by_expert, pairs) for i in (0, 1)
-        )
+        pairs = list(map(add, by_expert, open_sums, expert_terms))
+        by_expert, open_sums = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         return jax.tree.map(lambda a, b: a + b.astype(a.dtype), sums, terms), by_expert, open_sums
 
     def add_all(state: Tree) -> Tree:
         is_due, sums, by_expert = state
-        open_sums = jax.tree.map(lambda total: total[last_experts(jnp.int32(0))], by_expert)
+        open_sums = [total[last_experts(one - 1)] for total in by_expert]
         wide, open_sums = jax.tree.map(_widened, (sums, open_sums))
-        wide, by_expert, _ = lax.fori_loop(
-            jnp.int32(1), count, add_one, (wide, by_expert, open_sums)
-        )
+        wide, by_expert, _ = lax.fori_loop(one, count, add_one, (wide, by_expert, open_sums))
         sums = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, sums)
         return jnp.zeros_like(is_due), sums, by_expert
 
     # The casts must not run when there is only one round. They are in a loop of one step at most,
     # and not in a conditional, since XLA may copy what passes through a conditional.
-    return lax.while_loop(lambda state: state[0], add_all, (count > 1, sums, by_expert))[1:]
+    return lax.while_loop(lambda state: state[0], add_all, (count > 1, sums, [*by_expert]))[1:]
 
 
 def _widened(x: Array) -> Array:

@@ -1,9 +1,10 @@
-"""Chooses which experts to copy into spare slots, and which choices go to the copies.
+"""For `moe(spare=)`: which experts to copy into spare slots, and which choices go to the copies.
 
 All ranks of a group run this on the same integers, so they agree with no further exchange.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,12 +13,19 @@ from jax import lax
 
 from jax_ep._src.backends.base import Array
 from jax_ep._src.common import compat
+from jax_ep._src.common.group import Group
+from jax_ep._src.ops import row_sums
+from jax_ep._src.primitives.define import varying_over
+from jax_ep._src.runtime import registry
 
 # Nothing is copied unless the fullest rank is over the mean by more than 1/50 of it. Once copying
 # has begun, it goes on until no rank is over by more than 1/256.
 _BEGIN, _END = 50, 256
 # A rank of the expert's own node gets the copy unless another has this many times its room.
 _SAME_NODE = 4
+# The loads are counted in units of several choices if their sum would be more than this. That
+# keeps them exact in float32, and far from overflow in int32.
+_MOST_LOAD = 2**23
 
 
 class Copies(NamedTuple):
@@ -30,6 +38,40 @@ class Copies(NamedTuple):
     expert: Array  # It is -1 for a slot that is not used.
     start: Array
     end: Array
+
+
+@compat.usual_promotion()
+def route(
+    ids: Array, group: Group, experts: int, spare: int, others: tuple[str, ...]
+) -> tuple[Array, Array]:
+    """The slot of each choice, and the expert in each spare slot.
+
+    The groups along the mesh axes `others` add up their loads, and all choose the same copies.
+    """
+    local, rank = -(-experts // group.ranks), lax.axis_index(group.axes)
+    is_valid = (ids >= 0) & (ids < experts)
+    bins = jnp.where(is_valid, ids, group.ranks * local)
+    counts = jnp.zeros(group.ranks * local + 1, jnp.int32).at[bins.ravel()].add(1)
+
+    groups = math.prod(size for name, size in group.mesh_shape if name in others)
+    unit = -(-groups * group.ranks * ids.size // _MOST_LOAD)
+    own_loads, lower, is_active = row_sums.count_over_group(counts[:-1] // unit, rank, group)
+    loads = own_loads
+    if others:
+        both = varying_over(jnp.concatenate([loads, is_active]), others)
+        loads, present = jnp.split(lax.psum(both, others), [len(loads)])
+        is_active = present == groups
+    # All those groups must choose alike, so all go by the nodes of the first.
+    found = registry.find(group.mesh_shape, group.axes)
+    nodes = jnp.array(found[-1].nodes[0] if found and found[-1].nodes else [0] * group.ranks)
+    chosen = choose(loads.reshape(-1, local), is_active, nodes, spare)
+
+    numbers = _number_choices(bins, counts) // unit + jnp.append(lower, 0)[bins]
+    if others:
+        # Each group gives a copy the same fraction of its own choices.
+        stretch = jnp.append(loads / jnp.maximum(own_loads, 1), 0)
+        numbers = (numbers * stretch[bins]).astype(jnp.int32)
+    return jnp.where(is_valid, _slots_of(bins, numbers, chosen, local), -1), chosen.expert
 
 
 def choose(loads: Array, is_active: Array, nodes: Array, spare: int) -> Copies:
@@ -88,7 +130,7 @@ def _greedy(spare: int, loads: Array, is_active: Array, nodes: Array) -> Copies:
     return lax.fori_loop(0, ranks * spare, copy_one, (loads, Copies(zeros - 1, zeros, zeros)))[1]
 
 
-def slots_of(ids: Array, numbers: Array, copies: Copies, local: int) -> Array:
+def _slots_of(ids: Array, numbers: Array, copies: Copies, local: int) -> Array:
     """The slot of each choice, if a rank has its `local` experts and then its spare slots.
 
     A choice only ever goes to a slot that holds its expert, whatever its number is.
@@ -103,7 +145,7 @@ def slots_of(ids: Array, numbers: Array, copies: Copies, local: int) -> Array:
     return jnp.where(copy >= 0, copy, ids + ids // local * spare)
 
 
-def number_choices(ids: Array, counts: Array) -> Array:
+def _number_choices(ids: Array, counts: Array) -> Array:
     """For each choice, how many earlier ones have its expert. `counts` has each id's choices."""
     # The indices are made from the ids, since under a `spmd_axis_name` JAX refuses to sort a
     # batched array together with one that is not.
