@@ -341,9 +341,7 @@ KNOWN = {
     "copies of gathered experts": Case(
         (1, 1, 2, 4, 1), token_dims=(("fsdp",), (AXIS,)), cuts=frozenset({"fsdp"}), spare=1
     ),
-    "copies beside an expert axis of one device": Case(
-        (1, 1, 1, 2, 1), has_idle_axis=True, spare=1
-    ),
+    "copies with an expert axis of size 1": Case((1, 1, 1, 2, 1), has_idle_axis=True, spare=1),
     "a closure in stages": Case((2, 1, 1, 2, 1), pipeline="shard_map", ending="Mlp", closure=True),
     "a closure in mapped stages": Case(
         (2, 1, 1, 2, 1), axis_type=AUTO, pipeline="vmap", closure=True, factor=8

@@ -221,7 +221,7 @@ def allow_replicated_closures() -> None:
                 return compare(x.update(sharding=x.sharding.update(mesh=y.sharding.mesh)), y)
         return compare(a, b)
 
-    core.cmp_shape_shd_mat_memsp = are_equal  # type: ignore[assignment]
+    core.cmp_shape_shd_mat_memsp = are_equal
     # Of all that `core` takes from this module, only `Primitive.bind` calls that function.
     changed = vars(dtypes) | {"canonicalize_value": canonicalize_value}
     core.dtypes = types.SimpleNamespace(**changed)  # type: ignore[assignment]

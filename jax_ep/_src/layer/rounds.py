@@ -93,7 +93,7 @@ def _backward(exchange: Exchange, one_round: OneRound, residuals: Any, dy: Array
             return terms(_vjp(one_round, varied, inputs, plans)[1])
 
         others, params = _add_rounds(exchange, whole, count, of_round, *terms(pull))
-        return others._replace(params=jax.tree.structure(varied.params).unflatten(params))
+        return others._replace(params=jax.tree.unflatten(jax.tree.structure(varied.params), params))
 
     return gradients(residuals, dy), None, None
 
