@@ -1,6 +1,7 @@
 """The collectives of `expert_fn` and of its gradient: right results or a refusal, and no hang."""
 
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from jax import P, lax
 
 import jax_ep
+from jax_ep._src.layer import rounds
 from tests.support.job import AXIS
 from tests.support.layer import (
     TOKENS,
@@ -195,6 +197,29 @@ def test_a_rank_with_an_excluded_device_is_excluded_for_its_partners_too(exclude
     for index, found in shards_of(y, mesh.devices):
         np.testing.assert_allclose(found, wanted[index], atol=1e-4)
     assert info.num_excluded == (is_excluded & ~is_lost).sum()
+
+
+def test_a_device_that_is_excluded_in_the_middle_of_a_layer_leaves_no_wrong_value(monkeypatch):
+    """It stalls just before the plan, so only its partner's group gets its rank's tokens."""
+    mesh = start((2, 2), (AXIS, "tensor"), timeout=1, on_timeout="exclude")
+    ids, arrays = inputs()
+    ids, run = 3 - ids % 4, rounds.run
+
+    def stall(device, ids):
+        time.sleep(2 * (device == 0))
+        return ids
+
+    def late(exchange, traced, inputs):
+        ids, device = inputs.tokens.ids, lax.axis_index((AXIS, "tensor"))
+        tokens = inputs.tokens._replace(ids=jax.pure_callback(stall, jax.typeof(ids), device, ids))
+        return run(exchange, traced, inputs._replace(tokens=tokens))
+
+    monkeypatch.setattr(rounds, "run", late)
+    options = {"param_specs": CUT, "capacity_factor": 2, "check_vma": False}
+    y = quick_jit(functools.partial(layer, expert_fn=summed, **options))(ids, *arrays)
+    assert all(np.isnan(found).all() for _, found in shards_of(y, mesh.devices[1]))
+    with pytest.raises(jax_ep.Error):
+        jax_ep.check()
 
 
 def test_an_excluded_device_leaves_no_group_with_too_few_rounds():

@@ -343,10 +343,9 @@ KNOWN = {
     ),
     "copies with an expert axis of size 1": Case((1, 1, 1, 2, 1), has_idle_axis=True, spare=1),
     "a closure in stages": Case((2, 1, 1, 2, 1), pipeline="shard_map", ending="Mlp", closure=True),
-    "a closure in mapped stages": Case(
-        (2, 1, 1, 2, 1), axis_type=AUTO, pipeline="vmap", closure=True, factor=8
-    ),
+    "a closure in mapped stages": Case((2, 1, 1, 2, 1), AUTO, pipeline="vmap", closure=True),
     "an excluded part of an Mlp": like_sequence_parallel(ending="Mlp", excluded=1),
+    "copies in Explicit stages": Case((2, 1, 1, 2, 1), pipeline="vmap", spare=1, factor=8),
     "copies in stages": like_sequence_parallel(
         sizes=(2, 1, 1, 2, 2), has_token_spec=True, axis_type=AUTO, pipeline="vmap", spare=1
     ),

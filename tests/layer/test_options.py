@@ -95,6 +95,14 @@ def test_inside_shard_map_tokens_are_shared_only_if_token_spec_and_their_types_a
     run(P(AXIS), check_vma=False)
 
 
+def test_inside_shard_map_the_ids_may_be_the_same_on_all_ranks():
+    mesh = start()
+    ids, arrays = inputs()
+    inside = jax.shard_map(layer, mesh=mesh, in_specs=(P(), *[P(AXIS)] * 3), out_specs=P(AXIS))
+    wanted = differentiated(dense)(np.tile(ids[:8], (4, 1)), *arrays)
+    assert_close(differentiated(inside)(ids[:8], *arrays), wanted)
+
+
 def test_a_shard_map_over_a_part_of_the_expert_axes_is_refused():
     mesh = start((2, 2), ("a", "b"), axis_name=("a", "b"))
     ids, arrays = inputs()

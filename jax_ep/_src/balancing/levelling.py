@@ -114,7 +114,9 @@ def _greedy(spare: int, loads: Array, is_active: Array, nodes: Array) -> Copies:
         donor = lax.argmax(totals, 0, jnp.int32)
         index = lax.argmax(at_home[donor], 0, jnp.int32)
         room = jnp.where(is_active & (used < spare), mean - totals, 0)
-        receiver = jnp.argmax(room * jnp.where(nodes == jnp.take(nodes, donor), _SAME_NODE, 1))
+        # JAX cannot type `nodes[donor]` under a `vmap` over an Explicit axis.
+        node = jnp.where(rank[:, 0] == donor, nodes, 0).sum()
+        receiver = jnp.argmax(room * jnp.where(nodes == node, _SAME_NODE, 1))
         end = at_home[donor, index]
         start = jnp.maximum(end - room[receiver], 0)
         is_due = is_uneven & (totals[donor] > mean + mean // _END) & (start < end)

@@ -23,7 +23,7 @@ from jax_ep._src.layer.experts import Traced
 from jax_ep._src.ops import round_plans
 from jax_ep._src.ops.pending import unpack
 from jax_ep._src.ops.round_plans import Plans
-from jax_ep._src.primitives import retraced, trip_count
+from jax_ep._src.primitives import loop_inputs, retraced, trip_count
 
 OneRound = Callable[[RoundInputs, Plans], Array]
 
@@ -136,7 +136,8 @@ def _add_rounds(
         return jnp.minimum(last, whole[0].counts.size - 1)
 
     def add_one(number: Array, state: Tree) -> Tree:
-        (sums, by_expert, open_sums), (terms, expert_terms) = state, body(closure, number)
+        sums, by_expert, open_sums = state
+        terms, expert_terms = body(loop_inputs.retyped(closure), number)
         before, after = last_experts(number - 1), last_experts(number)
 
         def add(total: Array, wide: Array, term: Array) -> tuple[Array, Array]:
