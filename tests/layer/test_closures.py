@@ -62,7 +62,7 @@ def test_no_array_or_tracer_is_kept():
     ids, arrays = inputs()
 
     def loss(gain):
-        return layer(ids, *arrays, scaled_by(gain)).sum()
+        return layer(ids, *arrays, lambda *xs: jax.nn.relu(mlp(*xs) * gain[:HIDDEN])).sum()
 
     with jax.checking_leaks():
         jax.jit(loss).trace(jnp.ones(HIDDEN))
