@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jax_ep
+from jax_ep._src.experts import expert_fn
 from jax_ep._src.tools import cli
 from jax_ep._src.tools.bench import cases, harness, profile, run, timing
 from jax_ep._src.tools.bench.floor import Floor
@@ -198,7 +199,7 @@ def test_the_experts_are_right_and_outlive_a_broken_pytorch(
 def test_one_wrong_row_fails_each_case_of_the_experts(one_rank, monkeypatch, tmp_path):
     right = jax_ep.gated_mlp
     monkeypatch.setattr(
-        jax_ep, "gated_mlp", lambda *a, **options: right(*a, **options).at[3].set(0)
+        expert_fn, "gated_mlp", lambda *a, **options: right(*a, **options).at[3].set(0)
     )
     with pytest.raises(jax_ep.Error, match="failed: experts, experts-backward, experts-fp8"):
         bench_here(tmp_path / "out.json", EXPERTS, shape=(128, 5, 2, 64))

@@ -52,6 +52,11 @@ def free_sms() -> int | None:
     return _free_sms.value
 
 
+def at_most(sms: int | None) -> contextlib.AbstractContextManager[None]:
+    """Sets `free_sms` for the work that is traced in this context."""
+    return _free_sms(sms)
+
+
 def beside_exchange(group: Group) -> contextlib.AbstractContextManager[None]:
     """Sets `free_sms` for work that runs while the group's calls do."""
     if group.backend != "cuda":
@@ -59,4 +64,4 @@ def beside_exchange(group: Group) -> contextlib.AbstractContextManager[None]:
     connection = registry.find(group.mesh_shape, group.axes)[-1]
     sms = of_mesh(connection.mesh).sms
     # A rank with no peers gives the exchange all SMs by default, and the work still needs some.
-    return _free_sms(max(sms - connection.channels, sms // 2))
+    return at_most(free_sms() or max(sms - connection.channels, sms // 2))

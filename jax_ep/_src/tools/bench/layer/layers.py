@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 import jax_ep
+from jax_ep._src.runtime import card
 from jax_ep._src.tools.bench.layer import exchanges, permutations
 from jax_ep._src.tools.bench.layer.problem import Inputs, Params, Problem
 from jax_ep._src.tools.bench.workload import AXIS
@@ -47,12 +48,11 @@ def moe(
     ids: Array,
     **options: Any,
 ) -> Array:
-    def experts(params: Params, rows: Array, plan: jax_ep.Plan) -> Array:
-        return problem.experts(params, rows, plan.group_sizes)
-
     factor = (problem.capacity - 0.5) / problem.choices  # The rows are rounded up.
     options.setdefault("capacity_factor", factor)
-    return jax_ep.moe(experts, params, x, ids, weights, axis_name=AXIS, mesh=mesh, **options)
+    arrays = dict(zip(("gate", "up", "down"), params, strict=True)), x, ids, weights
+    with card.at_most(problem.num_sms):
+        return jax_ep.moe(jax_ep.Mlp(), *arrays, axis_name=AXIS, mesh=mesh, **options)
 
 
 @_on_each_rank
