@@ -56,10 +56,18 @@ def take(leaf: Array, sources: Array, group: Group, mesh: AbstractMesh, spec: P)
 
 def take_own(leaf: Array, sources: Array, group: Group) -> Array:
     """This rank's part of `whole[sources]`, where `leaf` is its part of `whole`."""
-    if leaf.ndim == 1:
-        return take_own(leaf[:, None], sources, group)[:, 0]
     if leaf.size == 0:
         return leaf
+    if leaf.ndim == 1:
+        return _take_in_slices(leaf[:, None], sources, group)[:, 0]
+    # `quantize_weights` stores its matrices transposed, and XLA gives a loop's arrays the usual
+    # layout. So their transposes can enter the loop with no copy.
+    if leaf.ndim == 3 and leaf.dtype == jnp.float8_e4m3fn:
+        return _take_in_slices(leaf.mT, sources, group).mT
+    return _take_in_slices(leaf, sources, group)
+
+
+def _take_in_slices(leaf: Array, sources: Array, group: Group) -> Array:
     schedule = _schedule(sources, len(leaf), group)
     axis = max(range(1, leaf.ndim), key=leaf.shape.__getitem__)
     width = -(-leaf.shape[axis] // _SLICES)
