@@ -41,7 +41,6 @@ wheel(
 native_libraries(
     name = "host",
     modules = [
-        "_jax_ep_counting",
         "_jax_ep_host",
     ],
     wheel = ":wheel",

@@ -50,18 +50,20 @@ function(install_module module)
   endif()
 endfunction()
 
-# Builds the Python module _jax_ep_<name> from the shared sources, a backend and a transport.
+# Builds the Python module _jax_ep_<name> from the shared sources, a transport, and the sources that
+# the further arguments match.
 function(add_native_module name backend transport)
   set(module _jax_ep_${name})
-  file(GLOB sources CONFIGURE_DEPENDS csrc/${backend}/*.c[cu] csrc/transport/${transport}/*.c[cu])
+  file(GLOB sources CONFIGURE_DEPENDS csrc/transport/${transport}/*.c[cu] ${ARGN})
   nanobind_add_module(${module} STABLE_ABI NOMINSIZE NB_DOMAIN ${module} ${sources}
                       xla_ffi/module.cc xla_ffi/${backend}_handlers.cc)
   target_include_directories(${module} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  file(GLOB device_header csrc/transport/${transport}/device.*h)
   string(REGEX MATCH "^[0-9]+" cuda_major "${CMAKE_CUDA_COMPILER_VERSION}")
   target_compile_definitions(${module} PRIVATE JAX_EP_MODULE=${module}
                              JAX_EP_CUDA_MAJOR="${cuda_major}"
                              JAX_EP_JAXLIB_VERSION="${jaxlib_version}"
-                             JAX_EP_TRANSPORT_HEADER="csrc/transport/${transport}/device.cuh")
+                             JAX_EP_TRANSPORT_HEADER="${device_header}")
   target_link_libraries(${module} PRIVATE shared)
   install_module(${module})
 endfunction()
@@ -70,15 +72,7 @@ if(JAX_EP_PLUGIN)
   set(JAX_EP_CUDA ON)
   set(JAX_EP_NVSHMEM ON)
 else()
-  add_native_module(host host simulated)
-
-  # This module defines the transport and the atomics in its own way, so it cannot be part of `host`.
-  file(GLOB counting_sources CONFIGURE_DEPENDS csrc/common/*.cc csrc/counting/*.cc)
-  nanobind_add_module(_jax_ep_counting STABLE_ABI NOMINSIZE NB_DOMAIN _jax_ep_counting
-                      ${counting_sources})
-  target_include_directories(_jax_ep_counting PRIVATE "${PROJECT_SOURCE_DIR}")
-  target_compile_options(_jax_ep_counting PRIVATE -Wall)
-  install_module(_jax_ep_counting)
+  add_native_module(host host simulated csrc/host/*.cc)
 endif()
 
 if(JAX_EP_CUDA STREQUAL "AUTO")
@@ -104,7 +98,14 @@ if(JAX_EP_CUDA)
   if(JAX_EP_PLUGIN)
     include(plugins/plugin.cmake)
   endif()
-  add_native_module(cuda cuda none)
+  # The kernels for one node use no transport, so all CUDA modules share one build of them.
+  file(GLOB node_sources CONFIGURE_DEPENDS csrc/cuda/*.c[cu])
+  list(FILTER node_sources EXCLUDE REGEX "/checks\\.cu$")
+  add_library(node_kernels OBJECT ${node_sources})
+  target_include_directories(node_kernels PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(node_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  add_native_module(cuda cuda none csrc/cuda/checks.cu)
+  target_link_libraries(_jax_ep_cuda PRIVATE node_kernels)
 endif()
 
 if(JAX_EP_CUDA AND JAX_EP_NVSHMEM)

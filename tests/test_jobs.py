@@ -114,12 +114,10 @@ class TestOnTheGpu:
         assert run_job("cuda", 1, "every_kernel small_calls") >= 3
 
     def test_in_one_node(self):
-        # FP8 gradients have no kernel of their own, so one of their tests is enough here.
-        options = ["-k", "not fp8_gradients or (any_size and halves)"]
-        assert run_job("cuda", 4, options=options) >= 100
+        assert run_job("cuda", 4) >= 100
 
     def test_across_nodes(self):
-        assert run_job("cuda/2", 4, "check every_kernel exclusion growth nodes") >= 20
+        assert run_job("cuda/2", 4, "check every_kernel exclusion fp8_gradients growth nodes") >= 20
 
     def test_through_the_mock_nic(self, through_mock_nic):
         assert run_job("cuda/2", 4, "every_kernel mock_nic", **through_mock_nic) == 6

@@ -16,10 +16,10 @@ NATIVE = [
     ["common"],
     ["protocol", "transport"],
     ["ops"],
+    ["network"],
     ["recovery"],
     ["runtime"],
     ["cuda", "host"],
-    ["counting"],
 ]
 SOURCES = ROOT / "jax_ep/_src"
 

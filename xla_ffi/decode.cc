@@ -34,8 +34,12 @@ int32_t* ints(const AnyBuffer& buffer, std::initializer_list<int64_t> shape, con
   return data<int32_t>(buffer, DataType::S32, shape, name);
 }
 
+float* floats(const AnyBuffer& buffer, std::initializer_list<int64_t> shape, const char* name) {
+  return data<float>(buffer, DataType::F32, shape, name);
+}
+
 float* scalars(const AnyBuffer& buffer, const Routing& routing, const char* name) {
-  return data<float>(buffer, DataType::F32, {routing.tokens, routing.top_k}, name);
+  return floats(buffer, {routing.tokens, routing.top_k}, name);
 }
 
 Element float_element(DataType type) {
@@ -51,44 +55,58 @@ template <class Next>
 Routing make_routing(Next next, const Frame& frame, const Layout& layout) {
   const int64_t capacity = frame.attribute("capacity");
   const bool batched = frame.attribute("batched");
-  const AnyBuffer row_of = next(), rank_of = next(), gaps = next(), failed = next(),
-                  weight_of = next();
-  const int64_t tokens = dimension(row_of, 1, "row table"),
-                top_k = dimension(row_of, 2, "row table");
+  const AnyBuffer rank_of = next(), gaps = next(), failed = next(), serial = next();
+  const int64_t tokens = dimension(rank_of, 0, "rank table"),
+                top_k = dimension(rank_of, 1, "rank table");
   const int64_t groups = dimension(gaps, 0, "gaps");
   require(tokens >= 1 && tokens <= layout.max_tokens, "token count");
   require(top_k >= 1 && top_k <= layout.max_top_k, "top_k");
   require(groups >= 1 && groups <= kMaxExperts, "expert count");
   require(capacity >= 0 && capacity <= std::numeric_limits<int32_t>::max(), "capacity");
   require(!batched || capacity % groups == 0, "capacity");
-  const bool has_weights = weight_of.dimensions().size() > 1;
-  require(!has_weights || is_small_plan(tokens, top_k, 1), "weight table");
-  return {static_cast<int>(tokens),
-          static_cast<int>(top_k),
-          static_cast<int>(groups),
-          static_cast<int>(capacity),
-          batched,
-          ints(row_of, {layout.ranks, tokens, top_k}, "row table"),
-          ints(rank_of, {tokens, top_k}, "rank table"),
-          reinterpret_cast<Gap*>(ints(gaps, {groups, 3}, "gaps")),
-          ints(failed, {1}, "failure flag"),
-          has_weights ? reinterpret_cast<float*>(
-                            ints(weight_of, {layout.ranks, tokens, top_k}, "weight table"))
-                      : nullptr};
+  Routing routing{static_cast<int>(tokens),
+                  static_cast<int>(top_k),
+                  static_cast<int>(groups),
+                  static_cast<int>(capacity),
+                  batched,
+                  ints(rank_of, {tokens, top_k}, "rank table"),
+                  reinterpret_cast<Gap*>(ints(gaps, {groups, 3}, "gaps")),
+                  ints(failed, {1}, "failure flag"),
+                  ints(serial, {1}, "serial number")};
+  const bool is_compact = frame.attribute("is_compact");
+  const bool shares_choices = frame.attribute("shares_choices");
+  require(is_compact == (layout.spans_nodes() && !shares_choices), "form of the plan");
+  require(!shares_choices || top_k == 1, "top_k");
+  if (is_compact) {
+    routing.choice_of = ints(next(), {capacity}, "row table");
+    routing.runs = ints(next(), {groups * layout.ranks + 1}, "runs");
+  } else {
+    routing.row_of = ints(next(), {layout.ranks, tokens, top_k}, "row table");
+  }
+  if (frame.attribute("has_weights")) {
+    require(is_compact || is_small_plan(tokens, top_k, 1), "weight table");
+    routing.weight_of = reinterpret_cast<float*>(
+        is_compact ? ints(next(), {capacity, 1}, "weight table")
+                   : ints(next(), {layout.ranks, tokens, top_k}, "weight table"));
+  }
+  return routing;
 }
 
 Fp8 decode_fp8(const Frame& frame) {
   const int64_t block = frame.attribute("fp8_block");
   require(block == 0 || (block >= 32 && Fp8::kMaxBlock % block == 0), "FP8 block");
-  return {static_cast<int>(block), frame.attribute("fp8_pow2") != 0};
+  return {static_cast<int>(block), frame.attribute("fp8_pow2") != 0,
+          frame.attribute("is_backward") ? Fp8::kLeastOfCotangents : Fp8::kLeastOfValues};
 }
 
-Sizes sizes_of(const Routing& routing, Sizes more) {
+// `site` tells a call from the others in its program.
+Sizes sizes_of(const Frame& frame, const Routing& routing, Sizes more) {
   more.insert(more.begin(), {{"tokens", routing.tokens},
                              {"top_k", routing.top_k},
                              {"capacity", routing.capacity},
                              {"batched", routing.batched},
-                             {"local_experts", routing.local_experts}});
+                             {"local_experts", routing.local_experts},
+                             {"site", frame.attribute("site")}});
   return more;
 }
 
@@ -142,7 +160,8 @@ int64_t Frame::attribute(const char* name) const {
 }
 
 MaxCall decode_max(Frame& frame) {
-  return {make_fingerprint({"all_reduce_max", {}}), ints(frame.operand(), {1}, "value"),
+  const Sizes sizes{{"site", frame.attribute("site")}};
+  return {make_fingerprint({"all_reduce_max", sizes}), ints(frame.operand(), {1}, "value"),
           ints(frame.result(), {1}, "maximum")};
 }
 
@@ -163,8 +182,8 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   call.align = static_cast<int>(align);
 
   call.channels = small_plan_channels(layout, call);
-  if (routing.weight_of) {
-    require(call.channels > 0, "weight table");
+  if (frame.attribute("has_weights")) {
+    require(call.channels > 0 || layout.spans_nodes(), "weight table");
     call.ids = ints(frame.operand(), {2, routing.tokens, routing.top_k}, "expert ids");
     call.weights = reinterpret_cast<const float*>(call.ids + routing.tokens * routing.top_k);
   } else {
@@ -178,11 +197,12 @@ PlanCall decode_plan(Frame& frame, const Layout& layout) {
   call.num_dropped = ints(frame.result(), {1}, "num_dropped");
   call.num_invalid = ints(frame.result(), {1}, "num_invalid");
   call.num_excluded = ints(frame.result(), {1}, "num_excluded");
-  const int64_t words = plan_scratch_words(layout.ranks, groups, routing.tokens, routing.top_k);
+  const int64_t words = plan_scratch_words(layout.spans_nodes(), layout.ranks, experts,
+                                           routing.tokens, routing.top_k);
   call.scratch = ints(frame.result(), {words}, "scratch");
   const Sizes sizes{
       {"num_experts", experts}, {"align", align}, {"weights_with_ids", call.weights != nullptr}};
-  call.fingerprint = make_fingerprint({"plan", sizes_of(routing, sizes)});
+  call.fingerprint = make_fingerprint({"plan", sizes_of(frame, routing, sizes)});
   return call;
 }
 
@@ -199,12 +219,14 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {
   call.fp8 = decode_fp8(frame);
   call.quantize = frame.attribute("quantize");
   require(!call.quantize || (call.fp8.block && !call.weighted), "quantize");
-  require(!call.wants_weight_grads || !call.fp8.block, "expert output");
-  Sizes sizes = sizes_of(routing, {{"weights", call.weighted},
-                                   {"weight_gradients", call.wants_weight_grads},
-                                   {"fp8_block", call.fp8.block},
-                                   {"fp8_pow2", call.fp8.pow2},
-                                   {"quantize", call.quantize}});
+  require(!call.wants_weight_grads || !call.quantize, "expert output");
+  require(!frame.attribute("shares_choices"), "form of the plan");
+  Sizes sizes = sizes_of(frame, routing,
+                         {{"weights", call.weighted},
+                          {"weight_gradients", call.wants_weight_grads},
+                          {"fp8_block", call.fp8.block},
+                          {"fp8_pow2", call.fp8.pow2},
+                          {"quantize", call.quantize}});
 
   const int64_t leaves = frame.attribute("leaves");
   const bool has_arithmetic = call.weighted || call.wants_weight_grads || call.fp8.block;
@@ -218,6 +240,7 @@ DispatchCall decode_dispatch(Frame& frame, const Routing& routing) {
       call.expert_output = data<std::byte>(frame.operand(), x.element_type(),
                                            {routing.capacity, call.width}, "expert output");
       call.weight_grads = scalars(frame.result(), routing, "weight_grads");
+      if (routing.runs) call.row_values = floats(frame.result(), {routing.capacity}, "scratch");
     }
     if (call.quantize) {
       const int64_t blocks = ceil_div<int64_t>(call.width, call.fp8.block);
@@ -253,24 +276,28 @@ CombineCall decode_combine(Frame& frame, const Routing& routing, const Layout& l
   }
   call.y = data<std::byte>(frame.result(), type, {routing.tokens, call.width}, "y");
   call.shares_choices = frame.attribute("shares_choices");
+  require(!call.shares_choices || !call.weighted, "weights");
   const bool has_planned_weights = frame.attribute("has_planned_weights");
   if (has_planned_weights) {
     require(call.weighted && routing.weight_of, "weight table");
     call.weight_of = routing.weight_of;
   } else if (call.weighted && layout.ranks > 1) {
-    call.weight_of = data<float>(frame.result(), DataType::F32,
-                                 {layout.ranks, routing.tokens, routing.top_k}, "scratch");
+    const AnyBuffer scratch = frame.result();
+    call.weight_of =
+        routing.runs ? floats(scratch, {routing.capacity}, "scratch")
+                     : floats(scratch, {layout.ranks, routing.tokens, routing.top_k}, "scratch");
     call.gathers_weights = true;
   }
   call.fingerprint =
-      make_fingerprint({"combine", sizes_of(routing, {{"weights", call.weighted},
-                                                      {"weights_with_ids", has_planned_weights},
-                                                      {"shares_choices", call.shares_choices},
-                                                      {"float32_wire", call.wire != call.element},
-                                                      {"fp8_block", call.fp8.block},
-                                                      {"fp8_pow2", call.fp8.pow2},
-                                                      {"width", call.width},
-                                                      {"dtype", static_cast<int64_t>(type)}})});
+      make_fingerprint({"combine", sizes_of(frame, routing,
+                                            {{"weights", call.weighted},
+                                             {"weights_with_ids", has_planned_weights},
+                                             {"shares_choices", call.shares_choices},
+                                             {"float32_wire", call.wire != call.element},
+                                             {"fp8_block", call.fp8.block},
+                                             {"fp8_pow2", call.fp8.pow2},
+                                             {"width", call.width},
+                                             {"dtype", static_cast<int64_t>(type)}})});
   return call;
 }
 

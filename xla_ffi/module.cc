@@ -8,6 +8,7 @@
 
 #include <sstream>
 
+#include "csrc/common/traffic.h"
 #include "csrc/transport/heap.h"
 #include "xla_ffi/jobs.h"
 
@@ -117,9 +118,16 @@ void bind(nb::module_& module) {
   module.def("heap_peer", heap::peer);
 #endif
 
+  nb::class_<Traffic>(module, "Traffic")
+      .def_ro("call", &Traffic::call)
+      .def_ro("messages", &Traffic::messages)
+      .def_ro("bytes", &Traffic::bytes);
+
   nb::class_<Layout>(module, "Layout")
       .def(nb::new_(&make_layout))
+      .def("count_traffic", count_traffic)
       .def_ro("channels", &Layout::channels)
+      .def_prop_ro("spans_nodes", &Layout::spans_nodes)
       .def_ro("total_bytes", &Layout::total_bytes);
 
   nb::class_<EpochConfig>(module, "EpochConfig").def(nb::new_(&make_epoch_config));

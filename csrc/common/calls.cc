@@ -10,31 +10,6 @@ constexpr int64_t kPushedBytes = 128 << 10;
 
 // A narrower slice would save less time than its signals take.
 constexpr int kSmallestSliceBytes = 1 << 10;
-// A NIC takes only a few microseconds for so many messages.
-constexpr int kFewMessages = 32;
-
-// Returns the room that a message has in every epoch, or no limit in a group of one node.
-int64_t least_section_bytes(const Layout& layout) {
-  const int links = layout.extent.links_after_exclusion;
-  return min(links ? layout.section_bytes(links) : INT64_MAX, Tiling::kLargestSection);
-}
-
-// Cuts rows of `width` elements into passes of at most `room` bytes.
-void cut_rows(Tiling& tiling, int64_t width, int element_bytes, Fp8 fp8, int room) {
-  const auto bytes = [&](int64_t columns) {
-    const int64_t bare =
-        fp8.block ? Fp8::scales_at(columns) + fp8.scales_bytes(columns) : columns * element_bytes;
-    return round_up<int64_t>(bare, kVectorBytes);
-  };
-  // A row is never cut inside a vector, or inside a block of FP8.
-  const int unit = fp8.block ? Fp8::kMaxBlock : kVectorBytes;
-  const bool fits = width <= room && bytes(width) <= room;
-  tiling.columns = fits ? width : room / bytes(unit) * unit;
-  tiling.passes = fits ? 1 : ceil_div<int64_t>(width, tiling.columns);
-  tiling.last_columns = width - int64_t{tiling.passes - 1} * tiling.columns;
-  tiling.bytes = bytes(tiling.columns);
-  tiling.last_bytes = bytes(tiling.last_columns);
-}
 
 // Cuts the rows of a call of few tokens into a slice for each channel that a token can have.
 void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width, int element_bytes,
@@ -45,7 +20,7 @@ void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width,
   Tiling sliced = tiling;
   // With FP8, a slice is whole blocks, so the first try may give too many.
   for (int more = 0; more == 0 || sliced.passes > most; more += kRowAlignment) {
-    cut_rows(sliced, width, element_bytes, fp8, room + more);
+    sliced.cut(width, element_bytes, fp8, room + more);
   }
   tiling = sliced;
   tiling.slices = tiling.passes;
@@ -54,14 +29,14 @@ void slice_rows(Tiling& tiling, const Layout& layout, int tokens, int64_t width,
 // Returns the tiling of a scatter. With a `width` of 0, it moves only headers.
 Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header header,
                       int64_t width = 0, int element_bytes = 1, Fp8 fp8 = {}) {
-  Tiling tiling{header, routing.top_k};
+  Tiling tiling{{}, header, routing.top_k};
   const bool uses_slots = layout.ranks > 1 || fp8.block;
-  const int64_t slot_bytes = uses_slots ? layout.slot_bytes : Tiling::kLargestSection;
-  const int overhead = header.bytes(1, routing.top_k) + kRowAlignment;
-  cut_rows(tiling, width, element_bytes, fp8,
-           min(slot_bytes, least_section_bytes(layout)) - overhead);
-  tiling.tokens = min(tiling.tokens_in(slot_bytes), width ? kTileTokens : INT16_MAX);
-  if (uses_slots && layout.extent.nodes == 1 && width) {
+  const int slot_bytes = min(uses_slots ? layout.slot_bytes : INT64_MAX, Tiling::kLargestSection);
+  const int room = slot_bytes - header.bytes(0, routing.top_k) - kRowAlignment;
+  const int array_bytes = 4 * header.arrays * routing.top_k;
+  tiling.cut(width, element_bytes, fp8, room - array_bytes);
+  tiling.tokens = min(room / max(1, tiling.bytes + array_bytes), width ? kTileTokens : INT16_MAX);
+  if (uses_slots && width) {
     tiling.tokens = min<int64_t>(tiling.tokens, max<int64_t>(1, kStagedBytes / tiling.bytes));
   }
   return tiling;
@@ -73,30 +48,9 @@ bool direct_tiling(Tiling& tiling, const Layout& layout, const Routing& routing,
   const int share = ceil_div(routing.tokens, layout.channels);
   const int64_t choices = int64_t{share} * routing.top_k;
   if (choices > kDirectOwnChoices || choices * layout.ranks > kDirectChoices) return false;
-  tiling = {header, routing.top_k, share};
-  cut_rows(tiling, width, element_bytes, fp8, Tiling::kLargestSection);
+  tiling = {{}, header, routing.top_k, share};
+  tiling.cut(width, element_bytes, fp8, Tiling::kLargestSection);
   return tiling.passes == 1;
-}
-
-// Returns the most bytes that a row of a direct combine can have in a slot, and in a message.
-int64_t direct_row_room(const Layout& layout, int choices) {
-  const Extent& extent = layout.extent;
-  const int64_t slot_bytes = min(layout.slot_bytes, Tiling::kLargestSection) - kRowAlignment;
-  return min(slot_bytes / (extent.sources * choices) - extent.node_size,
-             (least_section_bytes(layout) - kRowAlignment) / choices - 1);
-}
-
-// Each slice takes messages of its own, so across nodes a row is sliced only if it would not fit.
-// Returns false if that would take too many slices.
-bool slice_rows_to_fit(Tiling& tiling, const Layout& layout, const CombineCall& call, int room) {
-  if (tiling.bytes <= room) return true;
-  if (room < kSmallestSliceBytes) return false;
-  cut_rows(tiling, call.width, size_of(call.element), {}, room / kRowAlignment * kRowAlignment);
-  tiling.slices = tiling.passes;
-  // Two slices take no more messages than the usual combine, whose weights go first.
-  const int channels = call.routing.tokens * tiling.slices;
-  return channels <= layout.channels &&
-         (tiling.slices <= 2 || channels * layout.extent.links <= kFewMessages);
 }
 
 Header header_of(const PlanCall& small) {
@@ -136,7 +90,7 @@ void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small)
 // A push saves a round trip of the link, but writes each token several times, and needs a section
 // for each rank. So it is for calls that are small enough to be one step.
 bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
-  if (layout.extent.nodes > 1 || call.wants_weight_grads) return false;
+  if (call.wants_weight_grads) return false;
   Header header = header_of(call, small);
   // A rank gets the counts for its own experts only.
   if (small.channels) header.words = ceil_div(call.routing.local_experts, 2);
@@ -151,7 +105,7 @@ bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall&
   if (tiling.tokens > kDirectShare || tiling.tokens * layout.ranks > kDirectTokens) return false;
   const int64_t rows_bytes = int64_t{tiling.tokens} * tiling.bytes;
   return rows_bytes <= kPushedBytes &&
-         tiling.tile(0, tiling.tokens, 0).rows_at() + rows_bytes <= tiling.pushed_bytes;
+         tiling.tile(0, tiling.tokens, 0).rows_at + rows_bytes <= tiling.pushed_bytes;
 }
 
 void set_tiling(const Layout& layout, CombineCall& call) {
@@ -161,12 +115,10 @@ void set_tiling(const Layout& layout, CombineCall& call) {
   const int64_t slot_bytes =
       min(node_size > 1 ? layout.slot_bytes : INT64_MAX, Tiling::kLargestSection) - kRowAlignment;
 
-  Tiling& tiling = call.tiling = {{}, call.routing.top_k};
-  cut_rows(tiling, call.width, size_of(call.wire), call.fp8,
-           min((slot_bytes - marks) / call.inboxes, least_section_bytes(layout) - kAlignment));
-  call.step_tokens =
-      min<int64_t>(slot_bytes / (int64_t{call.inboxes} * tiling.bytes + marks), INT16_MAX);
-  tiling.tokens = kTileTokens;
+  Tiling& tiling = call.tiling = {{}, {}, call.routing.top_k};
+  tiling.cut(call.width, size_of(call.wire), call.fp8, (slot_bytes - marks) / call.inboxes);
+  tiling.tokens =
+      min<int64_t>(slot_bytes / (int64_t{call.inboxes} * tiling.bytes + marks), kTileTokens);
 }
 
 bool set_direct_tiling(const Layout& layout, CombineCall& call) {
@@ -177,15 +129,10 @@ bool set_direct_tiling(const Layout& layout, CombineCall& call) {
   if (!direct_tiling(tiling, layout, routing, {}, call.width, size_of(call.element), {})) {
     return false;
   }
-  const int choices = tiling.tokens * routing.top_k, room = direct_row_room(layout, choices);
-  if (layout.extent.nodes == 1) {
-    slice_rows(tiling, layout, routing.tokens, call.width, size_of(call.element), {});
-    return tiling.bytes <= room;
-  }
-  // Across nodes, the further bytes are worth it only if they save the crossing of the weights.
-  const int64_t bytes = int64_t{routing.tokens} * routing.top_k * tiling.bytes;
-  if (!call.gathers_weights || bytes > kDirectNetworkBytes || choices > kTileTokens) return false;
-  return slice_rows_to_fit(tiling, layout, call, room);
+  slice_rows(tiling, layout, routing.tokens, call.width, size_of(call.element), {});
+  // Each choice takes a row, and a mark for each rank.
+  const int64_t slot_bytes = min(layout.slot_bytes, Tiling::kLargestSection) - kRowAlignment;
+  return tiling.bytes + layout.extent.node_size <= slot_bytes / (tiling.tokens * routing.top_k);
 }
 
 }  // namespace jax_ep

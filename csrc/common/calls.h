@@ -4,7 +4,7 @@
 #pragma once
 
 #include "csrc/common/fingerprint.h"
-#include "csrc/common/tiling.h"
+#include "csrc/common/strips.h"
 
 namespace jax_ep {
 
@@ -25,15 +25,25 @@ struct Gap {
 
 // The arrays of a plan that dispatch and combine read. They pass through the user's program on the
 // way, so both calls check every index that they take from them.
+//
+// A plan has one of two forms. In one node it is dense, and lists a row for every choice of every
+// rank. Across nodes that would grow with R, so there it is compact, and lists a choice for every
+// row. The arrays of the other form are null.
 struct Routing {
   int tokens, top_k, local_experts, capacity;
   bool batched;      // If true, each expert has C / L rows. If not, only the last has a tail.
-  int32_t* row_of;   // [R, T, K]: this rank's row for each choice of each rank, or -1.
   int32_t* rank_of;  // [T, K]: the rank that each of this rank's choices is for, or -1.
   Gap* gaps;         // [L]
   int32_t* failed;   // [1]: not 0 if planning has failed, in which case no call may use the plan.
-  // [R, T, K]: the router weight of each choice of each rank, if they were given with the ids of a
-  // small plan. Otherwise it is null.
+  int32_t* serial;   // [1]: the number of the call that made the plan, which all ranks share.
+  int32_t* row_of;   // [R, T, K], if dense: this rank's row for each choice of each rank, or -1.
+  // [C], if compact: each row's choice, as an index in its source's [T, K] arrays, or -1.
+  int32_t* choice_of;
+  // [L * R + 1], if compact: where each run of rows begins. A run is one expert's rows from one
+  // source, and is sorted by choice. An expert's last run includes its rows with no token.
+  int32_t* runs;
+  // The router weights, if they were given with the ids, or else null. They are [R, T, K] if the
+  // plan is dense, and [C] if it is compact.
   float* weight_of;
 
   JAX_EP_HOST_DEVICE int64_t choice(int source, int token) const {
@@ -47,7 +57,7 @@ struct PlanCall {
   Routing routing;
   int experts, align;
   int channels;             // How many channels make a small plan. It is 0 for a large plan.
-  Tiling tiling;            // For a small plan that travels without a dispatch.
+  Tiling tiling;            // In one node, for a small plan that travels without a dispatch.
   const int32_t* ids;       // [T, K]
   const float* weights;     // [T, K], if `routing.weight_of` is not null.
   const int32_t* position;  // [1]: where the running program has this device in its mesh.
@@ -64,10 +74,12 @@ struct PlanCall {
 // A small plan's header begins with a count for each expert, and one for the invalid ids.
 JAX_EP_HOST_DEVICE int count_words(const PlanCall& call) { return call.experts / 2 + 1; }
 
-// The scratch holds the call's parity, a running total of the choices for each (local expert,
-// source, piece), and their sum.
-inline int64_t plan_scratch_words(int ranks, int local_experts, int tokens, int top_k) {
-  return int64_t{local_experts} * ranks * count_pieces(tokens, top_k) + 2;
+// In one node, the scratch holds the call's parity, a running total of the choices for each (local
+// expert, source, piece), and their sum. Across nodes, it holds the `Counts` of network/count.h.
+inline int64_t plan_scratch_words(bool spans_nodes, int ranks, int experts, int tokens, int top_k) {
+  const int64_t pieces = count_pieces(tokens, top_k);
+  if (spans_nodes) return int64_t{tokens} * top_k + (experts + 1) * (pieces + 1);
+  return pieces * ceil_div(experts, ranks) * ranks + 2;
 }
 
 // One array of a dispatch's rows, and the tokens that it is made from.
@@ -89,8 +101,9 @@ struct Leaf {
 struct DispatchCall {
   uint64_t fingerprint;
   Routing routing;
-  Tiling tiling;
-  int channels;     // How many take part. `launch_dispatch` works it out.
+  Tiling tiling;    // In one node.
+  Strips strips;    // Across nodes.
+  int channels;     // How many take part in one node. `launch_dispatch` works it out.
   Element element;  // kByte exactly if the call has no arithmetic.
   int64_t width;    // In elements.
   bool weighted, wants_weight_grads, zero_tail;
@@ -101,6 +114,9 @@ struct DispatchCall {
   const float* weights;            // [T, K], if weighted.
   const std::byte* expert_output;  // [C, width], if wants_weight_grads.
   float* weight_grads;             // [T, K], if wants_weight_grads.
+  // [C], across nodes: scratch for each row's dot product, if wants_weight_grads. In a call with no
+  // leaves, it gets each row's weight instead.
+  float* row_values;
 
   JAX_EP_HOST_DEVICE bool has_rows() const { return weighted || !wants_weight_grads; }
   // Whether a token is staged for a rank. Its own rank reads it straight from the input arrays,
@@ -112,18 +128,21 @@ struct DispatchCall {
 struct CombineCall {
   uint64_t fingerprint;
   Routing routing;
-  Tiling tiling, weights_tiling;
-  // A slot has `inboxes` rows for each of `step_tokens` tokens; see ops/partial_sums.h.
-  int inboxes, step_tokens;
-  bool shares_choices;    // Several ranks may have a row for the same choice.
+  Tiling tiling, weights_tiling;  // In one node.
+  int inboxes;                    // In one node, a slot has so many rows for each token.
+  Strips strips;                  // Across nodes.
+  bool is_row_by_row;             // Across nodes; see network/combine.h.
+  // Several ranks may have a row for the same choice. The routing is then dense, also across nodes,
+  // K is 1, and there are no weights.
+  bool shares_choices;
   Element element, wire;  // Partial sums travel as `wire`, which is `element` or kFloat32.
   Fp8 fp8;                // If `fp8.block` is not 0, they travel in FP8 instead.
   int64_t width;
   bool weighted;
   const std::byte* rows;  // [C, width]
   const float* weights;   // [T, K], if weighted.
-  // [R, T, K]: every rank's weights, if there are any and other ranks too. They came with the plan,
-  // or else the call `gathers_weights` into this array first. A direct combine needs neither.
+  // The weights in the form of `Routing::weight_of`, if there are any and other ranks too. They
+  // came with the plan, or else the call `gathers_weights` into this array first.
   float* weight_of;
   bool gathers_weights;
   const std::byte* addend;  // [T, width], or null.
@@ -141,6 +160,7 @@ struct MaxCall {
   uint64_t fingerprint;
   const int32_t* value;  // [1]
   int32_t* result;       // [1]
+  Strips strips;         // Across nodes.
 };
 
 // See ops/link_check.h.
@@ -150,7 +170,8 @@ struct LinkCheckCall {
   uint64_t timeout_ns;
 };
 
-// The host works these out from a call's sizes and its group's layout.
+// The host works these out from a call's sizes and its group's layout. The tilings are for one
+// node.
 bool is_small_plan(int tokens, int top_k, int experts);
 int small_plan_channels(const Layout& layout, const PlanCall& call);
 // Each of these fills in the call's tilings. `small` is a small plan that travels with the tokens,
@@ -161,5 +182,16 @@ void set_tiling(const Layout& layout, CombineCall& call);
 // These return false if the call is not one for ops/direct_dispatch.h or ops/direct_combine.h.
 bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small);
 bool set_direct_tiling(const Layout& layout, CombineCall& call);
+
+// Across nodes, a call takes a launch for each pass, and `columns` is that of one pass. `plan` is
+// the plan that the dispatch makes, or null.
+Passes passes_across_nodes(const Layout& layout, const DispatchCall& call, const PlanCall* plan);
+Passes passes_across_nodes(const Layout& layout, const CombineCall& call);
+Strips strips_of(const Layout& layout, const DispatchCall& call, const PlanCall* plan,
+                 Tile columns);
+Strips strips_of(const Layout& layout, const CombineCall& call, Tile columns);
+Strips strips_of_weight_grads(const Layout& layout, const Routing& routing);
+Strips strips_of_maximum();
+bool can_go_row_by_row(const Layout& layout, CombineCall call);
 
 }  // namespace jax_ep

@@ -40,11 +40,9 @@ struct Fault {
 // These counters are in device memory, so that a replayed CUDA graph advances them too.
 struct alignas(64) ChannelCounters {
   uint64_t steps;          // The steps within the node.
-  uint64_t messages;       // The messages that it has sent on each link.
-  uint64_t last_sent[2];   // The signals of its last even and odd message.
   uint64_t network_bytes;  // The bytes that the channel has put to other nodes.
   uint64_t peer_bytes;     // The bytes that it has pulled or pushed within the node.
-  uint32_t calls;          // Only the parity matters: it selects one copy of double-buffered areas.
+  uint32_t calls;          // Its parity selects one copy of double-buffered areas.
   uint32_t busy;           // 1 while a call runs on the channel.
 };
 
@@ -112,6 +110,8 @@ struct Control {
   int32_t position;   // The device's index in the flattened mesh.
   uint64_t timeout_ns;
   uint64_t mismatch;  // A rank that is in another call, or 0; see protocol/faults.h.
+  uint64_t messages;  // Across nodes, how many the rank has sent on each link.
+  uint64_t holders;   // Across nodes, the blocks that are running; see network/call.h.
   HostControl* host;
   ChannelCounters counters[kMaxChannels];
   Epoch epoch;
@@ -122,11 +122,11 @@ struct Control {
   JAX_EP_HOST_DEVICE void begin(const Epoch& next) {
     epoch = next;
     planning = 0;
-    mismatch = 0;
+    mismatch = holders = 0;
+    messages = epoch.first_step;
     JAX_EP_NO_UNROLL
     for (ChannelCounters& channel : counters) {
-      channel.steps = channel.messages = epoch.first_step;
-      channel.last_sent[0] = channel.last_sent[1] = 0;
+      channel.steps = epoch.first_step;
       channel.calls = static_cast<uint32_t>(epoch.first_step);
       channel.busy = 0;
     }

@@ -26,8 +26,8 @@ uint64_t make_fingerprint(Description call) {
   };
   for (const char* letter = call.operation; *letter; ++letter) mix(*letter);
   for (const auto& size : call.sizes) mix(size.second);
-  hash >>= 64 - kFingerprintBits;
-  hash += hash == kWrongMeshFingerprint;
+  hash = hash >> (64 - kFingerprintBits) & ~kSerialMask;
+  if (hash == kWrongMeshFingerprint) hash += kSerialMask + 1;
   const std::lock_guard lock(known().mutex);
   known().calls.try_emplace(hash, std::move(call));
   return hash;

@@ -17,8 +17,10 @@ struct Description {
   Sizes sizes;
 };
 
-// A fingerprint shares one word with a step's number; see protocol/signals.h.
-constexpr int kFingerprintBits = 48;
+// A fingerprint shares one word with a step's number; see protocol/signals.h. Its lowest bits are
+// zeros, which a kernel replaces by the serial number of the call's plan.
+constexpr int kFingerprintBits = 48, kSerialBits = 16;
+constexpr uint64_t kSerialMask = (1 << kSerialBits) - 1;
 
 // A rank sends this in place of its call's fingerprint if the program's mesh differs from `init`'s.
 constexpr uint64_t kWrongMeshFingerprint = 0;

@@ -9,9 +9,13 @@ struct Fp8 {
   // Every block size divides this.
   static constexpr int kMaxBlock = 256;
   static constexpr float kLargest = 448;
+  // A block's largest magnitude is raised to one of these. The cotangents of a mean loss are far
+  // below the first.
+  static constexpr float kLeastOfValues = 1e-4f, kLeastOfCotangents = 1e-4f * 0x1p-48f;
 
   int block;  // 0 in a call without FP8.
   bool pow2;
+  float least = kLeastOfValues;
 
   // A row of `width` travels as its values and then its scales, each padded to whole vectors.
   JAX_EP_HOST_DEVICE static int scales_at(int width) { return round_up(width, kVectorBytes); }
@@ -28,7 +32,7 @@ struct Fp8 {
   JAX_EP_DEVICE float scale(uint32_t amax, Divide by_largest) const {
     constexpr uint32_t kExponent = 0x7f800000, kMantissa = 0x007fffff;
     const uint32_t exact =
-        bit_cast<uint32_t>(by_largest(bit_cast<float>(max(amax, magnitude(1e-4f)))));
+        bit_cast<uint32_t>(by_largest(bit_cast<float>(max(amax, magnitude(least)))));
     const uint32_t rounded = pow2 ? (exact + kMantissa) & kExponent : exact;
     return bit_cast<float>(amax < kExponent ? rounded : amax);
   }

@@ -2,126 +2,161 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
-#include "csrc/common/tiling.h"
+#include "csrc/common/strips.h"
 
 namespace jax_ep {
 namespace {
 
 // These are the budgets for the whole buffer in one node, and for the rings across nodes. A buffer
 // takes more only if a step could otherwise not hold a single token.
-constexpr int64_t kNodeBufferBytes = 244 << 20, kNetworkRingBytes = 790 << 20;
+constexpr int64_t kNodeBufferBytes = 244 << 20;
+constexpr int64_t kNetworkRingBytes = 790 << 20;
 // A ring may always take this much. That is all for a rank with no peers, which only casts in it.
 constexpr int64_t kSmallRingBytes = 32 << 20;
 // A larger slot would save no time, because its signal already costs little beside its rows.
 constexpr int64_t kLargestSlotBytes = 2 << 20;
 
-// A NIC needs messages of about this mean size to reach its bandwidth.
-constexpr int64_t kMeanMessageBytes = 76 << 10;
-// Between few nodes, sections are larger than that needs, because fewer steps then save time.
-constexpr int64_t kUsualSectionBytes = 256 << 10;
-
-// Each channel sends a message on each link in each step. So a group of many nodes gets fewer
-// channels, but not so few that they could not keep up with the NIC.
-constexpr int kMessagesInAStep = 128, kEnoughChannels = 16, kFewestChannels = 8;
+// Across nodes, a tile of this many bytes keeps a NIC busy for much longer than the blocks need.
+constexpr int kLargestTileBytes = 6 << 20;
+// A small call fills no more than this, which saves memory where only such calls are made.
+constexpr double kSmallTileBytes = 2 << 20;
+// Between few nodes, a larger tile would take too long to write before the first message leaves.
+constexpr int kLargestTileChoices = 1792;
+// So many tiles are on their way at once. The budget may lower that by one.
+constexpr int kLargestWindow = 4;
+// A layout for very few tokens spends at most this much on room for a combine that goes row by row.
+constexpr int64_t kRowByRowRingBytes = 20 << 20;
+// The layout gives up channels to stay within its budget, but keeps this many.
+constexpr int kFewestChannels = 8;
 
 int64_t aligned(int64_t bytes) { return round_up(bytes, kAlignment); }
 
-// The sizes of the rings, for one choice of the number of channels.
-class Rings {
+// Hands out the buffer's areas one after another.
+class Areas {
  public:
-  Rings(const Layout& layout, int64_t row_bytes)
-      : layout_(layout), extent_(layout.extent), row_bytes_(round_up<int64_t>(row_bytes, 16)) {}
-
-  // The room for one message. Under uniform routing, only some of a tile's tokens go to each node,
-  // and the tile must be large enough that those make a large message.
-  int64_t wanted_section_bytes() const {
-    const double share = 1 - std::pow(1 - 1.0 / extent_.nodes, layout_.max_top_k);
-    const int64_t large = std::max<int64_t>(kUsualSectionBytes, kMeanMessageBytes / share);
-    return std::min(large, section_of(tile_tokens()));
-  }
-
-  // Exclusions can add links, and each must still have room for a token.
-  int64_t link_slot_bytes(int64_t section_bytes) const {
-    return 2 * std::max(extent_.links * aligned(section_bytes),
-                        extent_.links_after_exclusion * section_of(1));
-  }
-
-  // Takes up to `affordable`. That is cut to what the largest call can use, which is a section for
-  // every rank of the group.
-  int64_t slot_bytes(int64_t affordable) const {
-    const int64_t useful = layout_.ranks * section_of(tile_tokens());
-    const int inboxes = std::min(layout_.max_top_k, extent_.node_size);
-    const int64_t least = std::max({section_of(1), inboxes * row_bytes_ + marks_bytes(),
-                                    extent_.node_size * kSmallestRowBytes + marks_bytes()});
-    return aligned(std::max(least, std::min({useful, affordable, kLargestSlotBytes})));
-  }
+  int64_t take(int64_t bytes) { return std::exchange(end_, end_ + aligned(bytes)); }
+  int64_t end() const { return end_; }
 
  private:
-  int tile_tokens() const {
-    const int share = ceil_div(layout_.max_tokens, layout_.channels), top_k = layout_.max_top_k;
-    // In a direct combine across nodes, a section must hold a row for each of a token's choices.
-    const bool needs_more = extent_.nodes > 1 && layout_.max_tokens <= kFewTokens &&
-                            top_k * row_bytes_ <= kDirectNetworkBytes;
-    return std::min(std::max(share, needs_more ? top_k : 1), kTileTokens);
-  }
-  int64_t marks_bytes() const { return kRowAlignment + sizeof(Mark) * extent_.node_size; }
-  // Returns the bytes that so many tokens take with the largest header.
-  int64_t section_of(int tokens) const {
-    const int64_t header = kLargestHeader.bytes(tokens, layout_.max_top_k) + kRowAlignment;
-    return aligned(header + std::max(tokens * row_bytes_, kSmallestRowBytes));
-  }
-
-  const Layout& layout_;
-  const Extent& extent_;
-  const int64_t row_bytes_;
+  int64_t end_ = kAlignment;
 };
 
-// The ring gets what the other areas leave of the budget.
-void size_ring_in_one_node(Layout& layout, int64_t row_bytes) {
-  const int64_t left = layout.ranks > 1 ? kNodeBufferBytes - layout.rings_at : 0;
-  const int64_t budget = std::max(left, kSmallRingBytes);
-  layout.slot_bytes = Rings(layout, row_bytes).slot_bytes(budget / layout.channels / kNodeSlots);
+// The ring gets what the other areas leave of the budget, but no more than the largest call can
+// use, which is a section for every rank.
+void lay_out_node(Layout& layout, Areas& areas, int64_t row_bytes) {
+  const int top_k = layout.max_top_k, node_size = layout.extent.node_size;
+  const int64_t pieces = count_pieces(layout.max_tokens, top_k);
+  const int share = ceil_div(layout.max_tokens, layout.channels);
+  layout.plan_bytes =
+      aligned(pieces * (kPiece * sizeof(uint32_t) + (kMaxExperts + 1) * sizeof(uint16_t)));
+  layout.weight_grads_bytes = aligned(int64_t{share} * top_k * sizeof(float));
+  layout.plans_at = areas.take(2 * layout.plan_bytes);
+  layout.weight_grads_at = areas.take(2 * layout.channels * layout.weight_grads_bytes);
+
+  const auto section_of = [&](int tokens) {
+    const int64_t header = kLargestHeader.bytes(tokens, top_k) + kRowAlignment;
+    return aligned(header + std::max(tokens * row_bytes, kSmallestRowBytes));
+  };
+  const int64_t marks = kRowAlignment + sizeof(Mark) * node_size;
+  const int64_t least = std::max({section_of(1), std::min(top_k, node_size) * row_bytes + marks,
+                                  node_size * kSmallestRowBytes + marks});
+  const int64_t useful = layout.ranks * section_of(std::min(share, kTileTokens));
+  const int64_t left = layout.ranks > 1 ? kNodeBufferBytes - areas.end() : 0;
+  const int64_t affordable = std::max(left, kSmallRingBytes) / layout.channels / layout.node_slots;
+  layout.slot_bytes = aligned(std::max(least, std::min({useful, affordable, kLargestSlotBytes})));
+  layout.rings_at = areas.take(layout.channels * layout.node_slots * layout.slot_bytes);
 }
 
-// Gives up channels, and only then the size of a message, until the rings fit their budget.
-void size_rings_across_nodes(Layout& layout, int64_t row_bytes) {
-  const int links = layout.extent.links;
-  layout.channels = std::min(layout.channels, std::max(kEnoughChannels, kMessagesInAStep / links));
-  const Rings rings(layout, row_bytes);
-  for (;; --layout.channels) {
-    layout.slot_bytes = rings.slot_bytes(kLargestSlotBytes);
-    const int64_t left = kNetworkRingBytes / layout.channels - kNodeSlots * layout.slot_bytes;
-    const int64_t affordable = std::max<int64_t>(0, left / (2 * kLinkSlots * links));
-    const int64_t wanted = rings.wanted_section_bytes();
-    layout.link_slot_bytes = rings.link_slot_bytes(std::min(wanted, affordable));
-    if (wanted <= affordable || layout.channels <= kFewestChannels) return;
+// Sizes the two rings for strips of so many tokens, and returns their bytes together.
+int64_t size_rings(Layout& layout, int64_t row_bytes, int strip) {
+  const Extent& extent = layout.extent;
+  const int top_k = layout.max_top_k, blocks = std::min(layout.channels, layout.max_tokens);
+  const int64_t sum_bytes = round_up<int64_t>(std::max(row_bytes, kSmallestRowBytes), kSectorBytes);
+  const int64_t stride = sum_bytes + round_up(top_k * kLargestTrailer, kSectorBytes);
+  const int64_t preamble = 4 * extent.node_size * ceil_div(kMaxExperts, layout.ranks);
+  const auto ring_of = [&](int links, int64_t rows) {
+    const int64_t header = layout.channels * sizeof(Record) + preamble + kRowAlignment;
+    return (2 * links + 1) * aligned(header + rows * stride);
+  };
+
+  // Exclusions can add links, and each must still have room for a token.
+  const int64_t by_rows = ring_of(extent.links_after_exclusion, top_k);
+  const bool goes_by_rows = layout.link_slots() * by_rows <= kRowByRowRingBytes;
+  layout.link_slot_bytes =
+      std::max(ring_of(extent.links, int64_t{blocks} * strip),
+               goes_by_rows ? by_rows : ring_of(extent.links_after_exclusion, 1));
+  // A combine whose ranks share choices has a sum from every neighbour, but may cut its rows.
+  const int64_t sums =
+      std::max<int64_t>({int64_t{strip} * layout.sums_of_a_token(top_k) * sum_bytes,
+                         layout.sums_of_a_token(kMaxRanks) * kSmallestRowBytes,
+                         goes_by_rows ? extent.sources * top_k * sum_bytes : 0});
+  layout.slot_bytes = aligned(layout.mail_bytes(strip * top_k) + sums);
+  return blocks * layout.node_slots * layout.slot_bytes +
+         layout.link_slots() * layout.link_slot_bytes;
+}
+
+// Narrows the window by one, makes the strips shorter, and only then gives up channels, until the
+// rings fit their budget.
+void fit_rings(Layout& layout, int64_t row_bytes) {
+  const int top_k = layout.max_top_k;
+  const double token_bytes = layout.crossings(top_k) * row_bytes, tokens = layout.max_tokens;
+  const double useful = std::clamp(kSmallTileBytes / token_bytes, tokens / kLargestWindow, tokens);
+  const double tile =
+      std::min({kLargestTileBytes / token_bytes, 1.0 * kLargestTileChoices / top_k, useful});
+  int strip = std::clamp<int>(std::ceil(tile / layout.channels), 1, kBatchRows / top_k);
+  layout.window = std::min(kLargestWindow, ceil_div(layout.max_tokens, layout.channels));
+  while (size_rings(layout, row_bytes, strip) > kNetworkRingBytes) {
+    if (strip == 1 && layout.channels <= kFewestChannels) return;
+    --(layout.window == kLargestWindow ? layout.window : strip > 1 ? strip : layout.channels);
   }
+}
+
+void lay_out_network(Layout& layout, Areas& areas) {
+  const int local_experts = ceil_div(kMaxExperts, layout.ranks);
+  layout.offsets_bytes = aligned(4 * count_offsets(layout.ranks, local_experts));
+  layout.offsets_at = areas.take(layout.channels * layout.offsets_bytes);
+  layout.staged_at = areas.take(layout.channels * sizeof(uint64_t));
+  layout.link_words_bytes = aligned((layout.extent.links_after_exclusion + 1) * sizeof(uint64_t));
+  layout.link_words_at = areas.take((3 * layout.link_slots() + 1) * layout.link_words_bytes);
+  const int blocks = std::min(layout.channels, layout.max_tokens);
+  layout.rings_at = areas.take(blocks * layout.node_slots * layout.slot_bytes);
+  layout.link_rings_at = areas.take(layout.link_slots() * layout.link_slot_bytes);
 }
 
 }  // namespace
 
+double Layout::crossings(int top_k) const {
+  return (extent.nodes - 1) * (1 - std::pow(1 - 1.0 / extent.nodes, top_k));
+}
+
+int Layout::sums_of_a_token(int cells) const {
+  int most = 0;
+  for (int size = 2; size <= extent.node_size; ++size) {
+    const int sources = std::min(ceil_div(ranks, size), extent.sources);
+    most = std::max(most, sources * std::min(cells, size - 1));
+  }
+  return most;
+}
+
+int64_t Layout::mail_bytes(int units) const {
+  const int64_t pairs = int64_t{ranks + extent.node_size} * units;
+  return 2 * kRowAlignment + 4 * extent.node_size + pairs * sizeof(Pair);
+}
+
 Layout Layout::make(int ranks, int channels, int max_tokens, int max_top_k, int64_t row_bytes,
                     const Extent& extent, bool recovers) {
   Layout layout{ranks, channels, max_tokens, max_top_k, extent, recovers && ranks > 1};
-  if (extent.nodes > 1) size_rings_across_nodes(layout, row_bytes);
-  channels = layout.channels;
+  row_bytes = round_up<int64_t>(row_bytes, kVectorBytes);
+  layout.node_slots = layout.spans_nodes() ? 2 : kNodeSlots;
+  if (layout.spans_nodes()) fit_rings(layout, row_bytes);
 
-  const int64_t pieces = count_pieces(max_tokens, max_top_k);
-  const int64_t share = ceil_div(max_tokens, channels), pairs = channels * ranks;
-  layout.plan_bytes =
-      aligned(pieces * (kPiece * sizeof(uint32_t) + (kMaxExperts + 1) * sizeof(uint16_t)));
-  layout.weight_grads_bytes = aligned(share * max_top_k * sizeof(float));
-
-  layout.link_checks_at = kAlignment;
-  layout.flags_at = layout.link_checks_at + aligned(pairs * sizeof(LinkCheck));
-  layout.plans_at = layout.flags_at + aligned(pairs * sizeof(Flags));
-  layout.weight_grads_at = layout.plans_at + 2 * extent.sources * layout.plan_bytes;
-  layout.rings_at = layout.weight_grads_at +
-                    2 * channels * layout.weight_grad_areas() * layout.weight_grads_bytes;
-  if (extent.nodes == 1) size_ring_in_one_node(layout, row_bytes);
-  layout.link_rings_at = layout.rings_at + channels * kNodeSlots * layout.slot_bytes;
-  layout.total_bytes = layout.link_rings_at + channels * kLinkSlots * layout.link_slot_bytes;
+  Areas areas;
+  layout.link_checks_at = areas.take(layout.channels * ranks * sizeof(LinkCheck));
+  layout.flags_at = areas.take(layout.channels * extent.node_size * sizeof(Flags));
+  layout.spans_nodes() ? lay_out_network(layout, areas) : lay_out_node(layout, areas, row_bytes);
+  layout.total_bytes = areas.end();
   return layout;
 }
 

@@ -17,9 +17,6 @@ constexpr int kSmallExperts = 512;
 // A call of at most this many tokens is tuned for latency alone. Channels may share a token's
 // columns, and a combine may send more bytes; see ops/direct_combine.h.
 constexpr int kFewTokens = 16;
-// Across nodes, a combine is direct only if a rank's T * K rows together have at most this many
-// bytes. A NIC of 400 Gb/s sends those in 10 microseconds, which is less than the crossing saved.
-constexpr int kDirectNetworkBytes = 512 << 10;
 // In a direct dispatch or combine, a channel has at most so many choices of its own rank, and of
 // all ranks. In a direct dispatch, it also has at most so many tokens of each kind.
 constexpr int kDirectOwnChoices = 256, kDirectChoices = 1536;

@@ -11,10 +11,13 @@
 #define JAX_EP_DEVICE __device__ __forceinline__
 // A small call spends much of its time fetching instructions, so most loops are not unrolled.
 #define JAX_EP_NO_UNROLL _Pragma("unroll 1")
+// An array stays in registers only if every loop over it is unrolled.
+#define JAX_EP_UNROLL _Pragma("unroll")
 #else
 #define JAX_EP_HOST_DEVICE inline
 #define JAX_EP_DEVICE inline
 #define JAX_EP_NO_UNROLL
+#define JAX_EP_UNROLL
 #endif
 
 namespace jax_ep {
@@ -48,6 +51,17 @@ template <class T>
 JAX_EP_HOST_DEVICE constexpr T ceil_div(T a, T b) {
   return a == 0 ? 0 : (a - 1) / b + 1;
 }
+
+JAX_EP_HOST_DEVICE int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+// Returns the index of the lowest bit that is set.
+JAX_EP_HOST_DEVICE int lowest_bit(uint32_t word) { return count_bits(~word & (word - 1)); }
 
 struct Division {
   int quotient, remainder;

@@ -1,7 +1,7 @@
-// How a call's tokens are dealt to the channels, and cut into tiles that fit a section.
+// How a call's tokens in one node are dealt to the channels, and cut into tiles that fit a section.
 //
-// A section holds one rank's tile. Its header has some words for the whole call, then arrays with a
-// word for each choice, and then a byte for each token. The tokens' rows follow.
+// A section holds one rank's tile. Its header has some words for the whole call, and then arrays
+// with a word for each choice. The tokens' rows follow.
 #pragma once
 
 #include "csrc/common/fp8.h"
@@ -9,13 +9,14 @@
 
 namespace jax_ep {
 
-// The most tokens in a tile with rows. A token's byte in the header gives the place of its row,
-// counted from 1, or is 0 if the token is absent.
+// The most tokens in a tile with rows.
 constexpr int kTileTokens = 255;
 constexpr int kRowAlignment = 128;
 // A row can be cut down to this, which holds the largest block of FP8 with its scales, or as many
 // float32 values as a vector has bytes.
 constexpr int64_t kSmallestRowBytes = 512;
+
+JAX_EP_HOST_DEVICE int align_rows(int at) { return (at + kRowAlignment - 1) & -kRowAlignment; }
 
 // With a mark, a rank says where it has pushed its sum for a token; see ops/partial_sums.h.
 using Mark = uint16_t;
@@ -25,7 +26,7 @@ struct Header {
   int arrays;  // Each has a word for each choice.
 
   JAX_EP_HOST_DEVICE constexpr int bytes(int tokens, int top_k) const {
-    return 4 * (words + arrays * tokens * top_k) + tokens;
+    return 4 * (words + arrays * tokens * top_k);
   }
 };
 // This is a small plan's counts, keys and router weights, with the weights of its dispatch.
@@ -49,6 +50,9 @@ struct ChannelTokens {
     size = divide(tokens - channel + channels - 1, channels).quotient;
   }
 
+  // Takes all the tokens, in their order.
+  JAX_EP_HOST_DEVICE explicit ChannelTokens(int tokens) : channel(0), channels(1), size(tokens) {}
+
   JAX_EP_HOST_DEVICE int token(int index) const { return index * channels + channel; }
   // Returns the index of the channel's `i`-th choice in a [T, K] array.
   JAX_EP_HOST_DEVICE int choice(int i, int top_k) const {
@@ -62,38 +66,33 @@ struct Tile {
   int first, tokens;
   int64_t column;  // In elements, like `width`.
   int width;
-  int bytes;      // What one token's row takes in a section, rounded up to whole vectors.
-  int places_at;  // The offset in a section of the tokens' bytes.
+  int bytes;    // What one token's row takes in a section, rounded up to whole vectors.
+  int rows_at;  // The offset of the rows in a section.
+};
 
-  JAX_EP_HOST_DEVICE int rows_at() const {
-    return (places_at + tokens + kRowAlignment - 1) & -kRowAlignment;
+// A row that is too wide for the room that it has is cut into passes.
+struct Passes {
+  int passes, columns, last_columns, bytes, last_bytes;
+
+  // Cuts rows of `width` elements into passes of at most `room` bytes.
+  void cut(int64_t width, int element_bytes, Fp8 fp8, int room);
+
+  JAX_EP_HOST_DEVICE Tile columns_of(int pass) const {
+    const bool is_last = pass == passes - 1;
+    return {0, 0, int64_t{pass} * columns, is_last ? last_columns : columns,
+            is_last ? last_bytes : bytes};
   }
 };
 
 // The tiling is the same for every channel, so the host works it out before the launch.
-struct Tiling {
+struct Tiling : Passes {
   Header header;
   int top_k;
-  int tokens;  // The most in a tile, but for the limit that `within` applies.
-  // A row that is too wide for a section is cut into several tiles, which are its passes.
-  int passes, columns, last_columns, bytes, last_bytes;
+  int tokens;  // The most in a tile.
   // In a direct call this equals `passes`, and each channel takes only one of them.
   int slices = 1;
   // In a direct dispatch, ranks push their tiles into sections of this size.
   int pushed_bytes;
-
-  // Returns how many tokens a section of that size can hold.
-  JAX_EP_HOST_DEVICE int tokens_in(int64_t section_bytes) const {
-    const int room = min<int64_t>(section_bytes, kLargestSection) - header.bytes(0, top_k);
-    return divide(room - kRowAlignment, bytes + 4 * header.arrays * top_k + 1).quotient;
-  }
-
-  // Returns this tiling, with tiles that fit a message. The room for one depends on the epoch.
-  JAX_EP_HOST_DEVICE Tiling within(int64_t section_bytes) const {
-    Tiling smaller = *this;
-    smaller.tokens = min(tokens, tokens_in(section_bytes));
-    return smaller;
-  }
 
   // Returns the channel's number of tiles. If it has no tokens, its tiles are empty.
   JAX_EP_HOST_DEVICE int size(const ChannelTokens& own) const {
@@ -111,13 +110,11 @@ struct Tiling {
   }
 
   JAX_EP_HOST_DEVICE Tile tile(int first, int count, int pass) const {
-    const bool is_last = pass == passes - 1;
-    return {first,
-            count,
-            int64_t{pass} * columns,
-            is_last ? last_columns : columns,
-            is_last ? last_bytes : bytes,
-            header.bytes(count, top_k) - count};
+    Tile tile = columns_of(pass);
+    tile.first = first;
+    tile.tokens = count;
+    tile.rows_at = align_rows(header.bytes(count, top_k));
+    return tile;
   }
 
   // This limit keeps every index within a tile in 32 bits.

@@ -104,6 +104,13 @@ void Topology::describe(const std::vector<int>& node_of, int rank) {
     }
   }
 
+  for (int node = 0; node < nodes; ++node) {
+    const std::vector<int>& members = all.members(node);
+    const int first = node == home ? local : all.local(all.forwarder(rank, node));
+    for (size_t i = 0; i < members.size(); ++i) seats[members[(first + i) % members.size()]] = i;
+  }
+
+  forwarder_links[0] = 0;
   const std::vector<int> linked = all.linked_ranks(rank);
   links = linked.size();
   for (int i = 1; i < links; ++i) {

@@ -40,7 +40,7 @@ struct TopologySizes {
   int local;  // This rank's index within its node.
   int sources;
   int most_sources;  // The most that any rank of this node has.
-  int links;         // This counts link 0, which stands for the rank itself and is never used.
+  int links;         // This counts link 0, which carries the rank's tokens for its own node.
   int most_links;    // The most that any rank of the group has, without link 0.
   int excluded;      // The number of excluded ranks.
 };
@@ -49,7 +49,10 @@ struct TopologySizes {
 struct Topology : TopologySizes {
   Route routes[kMaxRanks];
   Link link[kMaxRanks];
-  int16_t forwarder_links[kMaxRanks];  // The link to the forwarder at each distance.
+  int16_t forwarder_links[kMaxRanks];  // The link to the forwarder at each distance, and 0 at 0.
+  // Each rank's position in its node, counted from this rank's forwarder there, or from this rank
+  // in its own node.
+  int16_t seats[kMaxRanks];
   int16_t source_table[2 * kMaxRanks];
 
   // Returns the rank that is source `index` of a neighbour, or -1 if it has fewer. Neighbour 0 is
@@ -58,6 +61,8 @@ struct Topology : TopologySizes {
     return source_table[index * node_size + neighbour];
   }
   JAX_EP_HOST_DEVICE int neighbour(int index) const { return source_table[index]; }
+  // Returns which neighbour this rank is of its neighbour `index`.
+  JAX_EP_HOST_DEVICE int seat_at(int index) const { return index == 0 ? 0 : node_size - index; }
 
   // Works out the topology of `rank` from each rank's node, which is -1 for an excluded rank. The
   // caller fills in the buffers.

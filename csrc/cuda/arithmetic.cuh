@@ -31,8 +31,19 @@ template <class T>
 struct CastStager {
   template <class SomeStep>
   __device__ __forceinline__ static void stage(const DispatchCall& call, const SomeStep& step) {
-    // Two vectors a lane are enough: the cast of each is a lot of code, and more gain no speed.
-    with_dispatch_segment<T, true, 2>(call, [&](auto tag) {
+    // The cast of each vector is a lot of code, so a lane takes only two. But across nodes a token
+    // has many targets to look up, so there it takes more, once there are tokens for every warp.
+    if constexpr (std::is_same_v<SomeStep, DispatchStrip>) {
+      if (step.tile.tokens * step.tile.width >= kWarps * kWarp * Scaled::N * kDepth) {
+        return stage_by<kDepth>(call, step);
+      }
+    }
+    stage_by<2>(call, step);
+  }
+
+  template <int kVectors, class SomeStep>
+  __device__ __forceinline__ static void stage_by(const DispatchCall& call, const SomeStep& step) {
+    with_dispatch_segment<T, true, kVectors>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = Segment::count(step.tile.width);
       for_each_own(step.tile, parts, [&](int i, int part) {
@@ -84,17 +95,20 @@ struct WeightedRows {
 
 // Takes each token's dot products with the experts' output, and makes weighted rows if there are
 // weights. Warps compute a product in parts, which are added in a fixed order so that runs agree.
-template <class T>
+// The tokens are staged as `Format`.
+template <class T, class Format>
 struct WeightGradRows {
   static constexpr bool kMayPlan = false, kHasWeightGrads = true;
   static constexpr int kParts = 4;
+  // With FP8 a lane holds eight values of each vector, which in float32 take twice the registers.
+  static constexpr int kVectors = Format::kIsFp8 && sizeof(T) == 4 ? 3 : kDepth;
   using Row = Floats<T>;
 
   // Returns the dot product of `x` and `output`. Unless `row` is null, it also writes `x` there,
   // times `weight`. Doing both together widens `x` only once.
   template <class Segment>
   __device__ __forceinline__ static float dot_and_store(const Segment& segment,
-                                                        const Fragment<Row, Segment>& x,
+                                                        const Fragment<Format, Segment>& x,
                                                         const Fragment<Row, Segment>& output,
                                                         std::byte* row, float weight) {
     Segment written = segment;
@@ -116,16 +130,17 @@ struct WeightGradRows {
   }
 
   // Handles every kParts-th segment, starting at `part`. Only lane j % kWarp touches `sums[j]`.
-  template <class Segment>
+  template <class Segment, class SomeStep>
   __device__ __forceinline__ static void add_dot_products(const DispatchCall& call,
-                                                          const Step& step, const TokenRows& token,
-                                                          int part, float* sums) {
+                                                          const SomeStep& step,
+                                                          const TokenRows& token, int part,
+                                                          float* sums) {
     for (int j = lane(); j < token.size; j += kWarp) sums[j] = 0;
     JAX_EP_NO_UNROLL
     for (; part < Segment::count(step.tile.width); part += kParts) {
       const Segment segment(part, step.tile.width);
-      Fragment<Row, Segment> x;
-      x.load({{}, staging(step)}, segment, token_of(call, step, token));
+      Fragment<Format, Segment> x;
+      x.load({call.fp8, staging(step)}, segment, token_of(call, step, token));
       // The loop below waits for each row in turn, so the next ones start on their way earlier.
       const auto prefetch = [&](int j) {
         const int column = segment.first + lane() * Segment::kDepth * Segment::N;
@@ -150,14 +165,14 @@ struct WeightGradRows {
     }
   }
 
-  __device__ __forceinline__ static void make_rows(const DispatchCall& call,
-                                                   const ScatterStep& step) {
+  template <class SomeStep>
+  __device__ __forceinline__ static void make_rows(const DispatchCall& call, const SomeStep& step) {
     struct Memory {
       RowList list;
       float sums[kParts][RowList::kEntries];
     };
     auto& sums = Block::workspace<Memory>().sums;
-    with_dispatch_segment<T, false>(call, [&](auto tag) {
+    with_dispatch_segment<T, Format::kIsFp8, kVectors>(call, [&](auto tag) {
       using Segment = typename decltype(tag)::Type;
       const int parts = min(kParts, Segment::count(step.tile.width));
       const auto work = [&](int index, int part) {
@@ -165,11 +180,11 @@ struct WeightGradRows {
         add_dot_products<Segment>(call, step, rows_of(item), part, sums[part] + item.first);
       };
       const auto finish = [&](const WorkItem& item) {
-        float* weight_grads =
-            weight_grads_of(step, item.token.source, item.token.i, call.routing.top_k);
         for (int entry = item.first + lane(); entry < item.first + item.size; entry += kWarp) {
-          float* total = weight_grads + RowList::get().choices[entry];
-          // This block stored the total of the earlier columns in an earlier step.
+          const RowList& list = RowList::get();
+          float* total =
+              dot_product_of(call, step, item.token, list.choices[entry], list.entries[entry].row);
+          // An earlier pass has stored the total of the earlier columns.
           float dot = step.tile.column == 0 ? 0 : __ldcg(total);
           for (int part = 0; part < parts; ++part) dot += sums[part][entry];
           __stcg(total, dot);

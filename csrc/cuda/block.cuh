@@ -8,7 +8,7 @@
 
 #include "csrc/cuda/histogram.cuh"
 
-// The build compiles the kernels once for each transport, and names its header here.
+// The build compiles the kernels of network/ once for each transport, and names its header here.
 #ifndef JAX_EP_TRANSPORT_HEADER
 #define JAX_EP_TRANSPORT_HEADER "csrc/transport/none/device.cuh"
 #endif
@@ -76,6 +76,14 @@ JAX_EP_DEVICE void Atomics::store_release(uint64_t* word, uint64_t value) {
   cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(*word).store(value,
                                                                      cuda::memory_order_release);
 }
+JAX_EP_DEVICE uint64_t Atomics::load_acquire_in_device(uint64_t* word) {
+  return cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(*word).load(
+      cuda::memory_order_acquire);
+}
+JAX_EP_DEVICE void Atomics::store_release_in_device(uint64_t* word, uint64_t value) {
+  cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(*word).store(value,
+                                                                     cuda::memory_order_release);
+}
 JAX_EP_DEVICE uint32_t Atomics::load_relaxed(uint32_t* word) {
   using DeviceRef = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
   return DeviceRef(*word).load(cuda::memory_order_relaxed);
@@ -84,13 +92,20 @@ JAX_EP_DEVICE uint32_t Atomics::compare_and_swap(uint32_t* word, uint32_t expect
                                                  uint32_t value) {
   return atomicCAS(word, expected, value);
 }
-JAX_EP_DEVICE void Atomics::add(uint64_t* word, uint64_t value) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+JAX_EP_DEVICE uint64_t Atomics::exchange(uint64_t* word, uint64_t value) {
+  return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
+}
+JAX_EP_DEVICE uint64_t Atomics::add(uint64_t* word, uint64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+}
+JAX_EP_DEVICE uint32_t Atomics::add(uint32_t* word, uint32_t value) {
+  return atomicAdd(word, value);
 }
 JAX_EP_DEVICE void Atomics::store_max(uint64_t* word, uint64_t value) {
   atomicMax(reinterpret_cast<unsigned long long*>(word), value);
 }
 JAX_EP_DEVICE int Atomics::increment(int* word) { return atomicAdd(word, 1) + 1; }
+JAX_EP_DEVICE void Atomics::set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 JAX_EP_DEVICE void Atomics::fence_device() { __threadfence(); }
 JAX_EP_DEVICE void Atomics::fence_system() { __threadfence_system(); }
 

@@ -4,6 +4,7 @@
 
 #include "csrc/cuda/copy.cuh"
 #include "csrc/cuda/work_items.cuh"
+#include "csrc/network/dispatch.h"
 #include "csrc/ops/direct_step.h"
 #include "csrc/ops/dispatch.h"
 
@@ -15,47 +16,50 @@ __device__ __forceinline__ Cache staging(const Step& step) {
   return step.tile.tokens == step.tokens.size ? Cache::kPass : Cache::kKeep;
 }
 __device__ __forceinline__ Cache staging(const DirectStep&) { return Cache::kPass; }
+__device__ __forceinline__ Cache staging(const DispatchStrip&) { return Cache::kKeep; }
 
 // Returns the cache policy for the stores that stage a token. A pushed token is read once, soon
 // after, so it is marked to stay in the L2 cache. `CopiedRows` then discards it, and so it never
 // reaches the memory.
 __device__ __forceinline__ Cache staging_stores(const Step& step) { return staging(step); }
+__device__ __forceinline__ Cache staging_stores(const DispatchStrip&) { return Cache::kKeep; }
 __device__ __forceinline__ Cache staging_stores(const DirectStep&) { return Cache::kKeep; }
-
-// This leaves room for the dot products of `WeightGradRows`.
-template <>
-inline constexpr int kMostEntries<RowEntry> = 1024;
-using RowList = WorkList<RowEntry>;
-
-__device__ __forceinline__ TokenRows rows_of(const WorkItem& item) {
-  return {item.peer, item.token.i, RowList::get().entries + item.first, item.size};
-}
 
 // Calls `work(list)` for each batch of the tile's tokens, of all ranks, that have rows here.
 // `item.peer` is where a token is staged, or null if it is read from this rank's own arrays.
 template <class Work>
 __device__ __forceinline__ void for_each_row_list(const DispatchCall& call, const ScatterStep& step,
                                                   Work work) {
-  const auto append = [&](TokenLanes<RowEntry>& lanes) {
+  const auto append = [&](TokenLanes<RowList>& lanes) {
     lanes.append_rows(call, step, [](auto... fields) { return RowEntry{fields...}; });
   };
   const auto prepare = [&](WorkItem& item) {
     const bool is_staged = call.stages_for(item.token.source == step.channel.rank());
     if (item.size == 0 || !is_staged) return item.size > 0;
     item.peer = staged_token(step, item.token.source, item.token.i);
-    return item.peer != nullptr;
+    return true;
   };
   const int top_k = call.routing.top_k;
-  for_each_batch<RowEntry>(step, step.all_tokens(), top_k, top_k, append, prepare, work);
+  for_each_list<RowList>(step.all_tokens(), top_k, top_k, append, prepare, work);
+}
+
+// Across nodes, the protocol has made the list.
+template <class Work>
+__device__ __forceinline__ void for_each_row_list(const DispatchCall&, const DispatchStrip&,
+                                                  Work work) {
+  work(RowList::get());
 }
 
 // One warp calls `work(token, part)` for each part < `parts` of each token that has rows here.
-template <class Work>
-__device__ __forceinline__ void for_each_token(const DispatchCall& call, const ScatterStep& step,
+template <class SomeStep, class Work>
+__device__ __forceinline__ void for_each_token(const DispatchCall& call, const SomeStep& step,
                                                int parts, Work work) {
   for_each_row_list(call, step, [&](RowList& list) {
-    for_each_task(list.size, parts, list.tasks_taken,
-                  [&](int index, int part) { work(rows_of(list.items[index]), part); });
+    for_each_task(list.size, parts, list.tasks_taken, [&](int index, int part) {
+      Probe::before_load(step.channel.route(list.items[index].token.source).via !=
+                         step.channel.rank());
+      work(rows_of(list.items[index]), part);
+    });
   });
 }
 
@@ -84,8 +88,8 @@ __device__ __forceinline__ void for_each_staged_row(const DispatchCall& call, co
   JAX_EP_NO_UNROLL
   for (int target = lane(); target - lane() < step.targets(); target += kWarp) {
     std::byte* row = target < step.targets() ? staged_row(call, step, i, target) : nullptr;
-    if constexpr (std::is_same_v<SomeStep, DirectStep>) {
-      // Of the choices that are for the same rank, only the first keeps its row.
+    if constexpr (!std::is_same_v<SomeStep, ScatterStep>) {
+      // Of the choices that go to the same place, only the first keeps its row.
       if (__match_any_sync(kAllLanes, reinterpret_cast<uintptr_t>(row)) & lanes_before()) row = {};
     }
     JAX_EP_NO_UNROLL

@@ -8,13 +8,16 @@ namespace jax_ep::gpu {
 // Each lane loads this many vectors before it stores any, so an SM has 56 KB of loads in flight.
 constexpr int kDepth = 7;
 using CopySegment = Segment<kVectorBytes, kDepth>;
+// Across nodes few SMs do the work, and a load takes longer, so a lane takes twice as many there.
+constexpr int kWideDepth = 2 * kDepth;
+using WideSegment = Segment<kVectorBytes, kWideDepth>;
 
 // Copies `bytes` from `from` to several places, with loads and stores of N bytes.
 // `for_each_place(use)` must call `use(place)` for each of them.
-template <int N, class ForEachPlace>
+template <int N, int kVectors = N == kVectorBytes ? kDepth : 4, class ForEachPlace>
 __device__ __forceinline__ void copy_by(const std::byte* from, Cache reading, int bytes,
                                         ForEachPlace for_each_place, Cache writing) {
-  using Segment = Segment<N, N == kVectorBytes ? kDepth : 4>;
+  using Segment = Segment<N, kVectors>;
   JAX_EP_NO_UNROLL
   for (Segment segment(0, bytes); segment.first < bytes; segment.first += Segment::kWidth) {
     Vector<std::byte, N> x[Segment::kDepth];

@@ -37,7 +37,7 @@ struct RowOps {
                                                            const Segment& segment) {
     const int top_k = call.routing.top_k;
     const bool rounds = call.wire == call.element;
-    Sum<Segment> total, of_node, of_rank;
+    Sum<Segment> total, of_rank;
     JAX_EP_NO_UNROLL
     for (int first = 0; first < top_k; first += kTerms) {
       // Lane j looks at term j, and tells the whole warp what it found.
@@ -52,22 +52,13 @@ struct RowOps {
       const unsigned counts = terms_where(own.row && was_sent);
       const unsigned ends_rank = terms_where(own.is_last_of_its_rank);
       const unsigned rounds_rank = terms_where(own.rank_sum_travels && rounds);
-      const unsigned remote = Transport::is_available() ? terms_where(own.is_remote) : 0;
-      const unsigned ends_node = remote ? terms_where(own.is_last_of_its_node) : 0;
 #pragma unroll
       for (int j = 0; j < kTerms; ++j) {
         const float weight = __shfl_sync(kAllLanes, own.weight, j);
         if (counts >> j & 1) of_rank.add(rows[j], weight);
         if (!(ends_rank >> j & 1)) continue;
         if (rounds_rank >> j & 1) of_rank.template round_to<T>();
-        if (!(remote >> j & 1)) {
-          total.take(of_rank);
-          continue;
-        }
-        of_node.take(of_rank);
-        if (!(ends_node >> j & 1)) continue;
-        if (rounds) of_node.template round_to<T>();
-        total.take(of_node);
+        total.take(of_rank);
       }
     }
     return total;

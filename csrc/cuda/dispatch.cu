@@ -1,5 +1,5 @@
-// The dispatch kernel, which is compiled once for each way to stage tokens and to make rows of
-// them. ops/dispatch.h has its body.
+// The dispatch kernel for one node, which is compiled once for each way to stage tokens and to make
+// rows of them. ops/dispatch.h has its body.
 #include "csrc/cuda/dispatch_kernels.cuh"
 
 namespace jax_ep::gpu {
@@ -13,12 +13,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 DispatchKernel choose_kernel(Element element, Rows rows) {
-  if (rows == Rows::kWeightGrads) {
-    return with_float(element, [](auto tag) -> DispatchKernel {
-      return jax_ep_dispatch<CopyStager<LeafParts>, WeightGradRows<typename decltype(tag)::Type>>;
-    });
-  }
-  return with_row_ops(element, rows, [](auto stager, auto row_maker) -> DispatchKernel {
+  return with_any_row_ops(element, rows, [](auto stager, auto row_maker) -> DispatchKernel {
     return jax_ep_dispatch<decltype(stager), decltype(row_maker)>;
   });
 }

@@ -21,10 +21,13 @@ inline void check(cudaError_t status, const char* what) {
 inline void use(int device) { check(cudaSetDevice(device), "selecting the GPU"); }
 
 // These load the kernels of one file each; see kernels.cuh.
+void preload_checks();
 void preload_plan();
 void preload_dispatch();
 void preload_direct_dispatch();
 void preload_combine();
 void preload_direct_combine();
+void preload_network_dispatch();
+void preload_network_combine();
 
 }  // namespace jax_ep::gpu

@@ -19,11 +19,14 @@ DeviceInfo describe(int device) {
   use(device);
   cudaDeviceProp properties;
   check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  gpu::preload_checks();
   gpu::preload_plan();
   gpu::preload_dispatch();
   gpu::preload_direct_dispatch();
   gpu::preload_combine();
   gpu::preload_direct_combine();
+  gpu::preload_network_dispatch();
+  gpu::preload_network_combine();
   return {std::string(properties.uuid.bytes, sizeof(properties.uuid.bytes)),
           properties.multiProcessorCount};
 }

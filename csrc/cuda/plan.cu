@@ -1,28 +1,11 @@
-// The kernels that move no rows: the link checks, the barriers, and planning.
+// The kernels that plan in one node.
 #include "csrc/cuda/block.cuh"
 #include "csrc/cuda/kernels.cuh"
 #include "csrc/ops/large_plan.h"
-#include "csrc/ops/link_check.h"
 #include "csrc/ops/small_plan.h"
-#include "csrc/recovery/entry_barrier.h"
 
 namespace jax_ep::gpu {
 namespace {
-
-__global__ void __launch_bounds__(kThreads, 1)
-    jax_ep_check_links(const __grid_constant__ Comm comm, LinkCheckCall call) {
-  run_link_check(comm, blockIdx.x, call);
-}
-
-__global__ void __launch_bounds__(kThreads, 1)
-    jax_ep_entry_barrier(const __grid_constant__ Comm comm, const __grid_constant__ MaxCall call) {
-  EntryBarrier(comm, call).run();
-}
-
-__global__ void __launch_bounds__(kThreads, 1)
-    jax_ep_max(const __grid_constant__ Comm comm, const __grid_constant__ MaxCall call) {
-  run_max(comm, call);
-}
 
 __global__ void __launch_bounds__(kThreads, 1)
     jax_ep_plan_small(const __grid_constant__ Comm comm, const __grid_constant__ PlanCall call) {
@@ -47,9 +30,6 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void preload_plan() {
-  preload(jax_ep_check_links);
-  preload(jax_ep_entry_barrier);
-  preload(jax_ep_max);
   preload(jax_ep_plan_small);
   preload(jax_ep_plan_count);
   preload(jax_ep_plan_lay_out);
@@ -61,22 +41,6 @@ void preload_plan() {
 namespace jax_ep::backend {
 
 using namespace gpu;
-
-const bool kIsAsynchronous = true;
-
-void check_links(int device, const Comm& comm, const LinkCheckCall& call) {
-  use(device);
-  launch(jax_ep_check_links, call.channels, nullptr, comm, call);
-  synchronize(device);
-}
-
-void entry_barrier(const Comm& comm, const MaxCall& call, Stream stream) {
-  launch(jax_ep_entry_barrier, 1, stream, comm, call);
-}
-
-void all_reduce_max(const Comm& comm, const MaxCall& call, Stream stream) {
-  launch(jax_ep_max, 1, stream, comm, call);
-}
 
 void small_plan(const Comm& comm, const PlanCall& call, Stream stream) {
   launch(jax_ep_plan_small, call.channels, stream, comm, call);

@@ -1,22 +1,11 @@
 // How the warps add up a list of sums. A warp takes one segment of one sum at a time.
 #pragma once
 
+#include "csrc/cuda/kernels.cuh"
 #include "csrc/cuda/sum.cuh"
 #include "csrc/cuda/work_items.cuh"
 
 namespace jax_ep::gpu {
-
-// A term of a sum: one of the experts' rows, a sum that another rank has sent, or the addend.
-struct alignas(16) Summand {
-  const std::byte* row;
-  float weight;
-  bool was_sent;
-};
-
-template <>
-inline constexpr int kMostEntries<Summand> = 1536;
-using SumList = WorkList<Summand>;
-static_assert(SumList::kEntries >= kMaxTopK + kMaxRanks + 1);
 
 template <class Format, class Segment>
 constexpr int kElementBytes = sizeof(Fragment<Format, Segment>) * kWarp / Segment::kWidth;
@@ -106,9 +95,10 @@ __device__ __forceinline__ void add_run(Sum<Segment>& sum, const Segment& segmen
 
 // Writes the sum of each item's terms, of `width` columns, to its `peer` in the format `out`.
 // The terms that were sent have the format `sent`, and the others Row. The whole block calls it.
-template <class Segment, class Row, class Sent, class Out>
+// `shortcut(item, part)` may do an item's work in another way, and returns whether it does.
+template <class Segment, class Row, class Sent, class Out, class Shortcut>
 __device__ __forceinline__ void add_up_items(SumList& list, int width, bool prefetches_rows,
-                                             Sent sent, Out out) {
+                                             Sent sent, Out out, Shortcut shortcut) {
   constexpr int kBytes = kElementBytes<Row, Segment>;
   constexpr bool kIsAligned = !Segment::kRagged && Segment::N * kBytes % kVectorBytes == 0;
   for_each_task(list.size, Segment::count(width), list.tasks_taken, [&](int index, int part) {
@@ -124,6 +114,7 @@ __device__ __forceinline__ void add_up_items(SumList& list, int width, bool pref
       are_prefetched = index >= ahead;
     }
     const WorkItem& item = list.items[index];
+    if (shortcut(item, part)) return;
     const Segment segment(part, width);
     const int end = item.first + item.size;
     Sum<Segment> sum;
@@ -143,6 +134,62 @@ __device__ __forceinline__ void add_up_items(SumList& list, int width, bool pref
     }
     sum.store(out, segment, item.peer);
   });
+}
+
+struct NoShortcut {
+  __device__ __forceinline__ bool operator()(const WorkItem&, int) const { return false; }
+};
+
+// The sums of a combine whose rows have the type T. They travel in the format Wire, with N values
+// in each access.
+template <class T, class WireFormat, int N>
+struct Sums {
+  using Element = T;
+  using Row = Floats<T>;
+  using Wire = WireFormat;
+  // A lane keeps the sums of this many vectors in its registers.
+  static constexpr int kSumDepth = sizeof(T) * N > kVectorBytes ? 2 : 4;
+
+  static constexpr int kValues = N;
+
+  // Whether the call's rows consist of whole, aligned vectors.
+  __device__ __forceinline__ static bool is_whole(const CombineCall& call) {
+    return access_bytes(0, call.rows, call.addend, call.y) == kVectorBytes && call.width % N == 0;
+  }
+
+  // Adds up the items of the `SumList`. The terms that were sent have the format `sent`.
+  template <class Sent, class Out, class Shortcut = NoShortcut>
+  __device__ __forceinline__ static void add(const CombineCall& call, int width,
+                                             bool prefetches_rows, Sent sent, Out out,
+                                             Shortcut shortcut = {}) {
+    with_segment<N, kSumDepth, Wire::kIsFp8>(is_whole(call), [&](auto tag) {
+      add_up_items<typename decltype(tag)::Type, Row>(SumList::get(), width, prefetches_rows, sent,
+                                                      out, shortcut);
+    });
+  }
+};
+
+using CombineKernel = void (*)(Comm, CombineCall);
+
+// Returns `use(Tag<Sums>)` for a call with those formats.
+template <class Use>
+CombineKernel with_sums(Element element, bool float_wire, bool fp8, Use use) {
+  return with_float(element, [&](auto tag) -> CombineKernel {
+    using T = typename decltype(tag)::Type;
+    if (fp8) return use(Tag<Sums<T, Scaled, Scaled::N>>{});
+    if (float_wire) return use(Tag<Sums<T, Floats<float>, kVectorBytes / 4>>{});
+    return use(Tag<Sums<T, Floats<T>, kVectorBytes / sizeof(T)>>{});
+  });
+}
+
+// Loads every kernel that `choose(element, float_wire, fp8)` can give.
+template <class Choose>
+void preload_sums(Choose choose) {
+  for (Element element : {Element::kBfloat16, Element::kFloat16, Element::kFloat32}) {
+    for (bool float_wire : {false, true}) {
+      for (bool fp8 : {false, true}) preload(choose(element, float_wire, fp8));
+    }
+  }
 }
 
 }  // namespace jax_ep::gpu

@@ -59,7 +59,7 @@ class LanePointers {
 
 // A block's dynamic shared memory holds the three objects of `Block`.
 // Together they stay below 99 KB, which is all that a block can have on sm_86 and sm_89.
-constexpr int kWorkspaceBytes = 33 << 10, kChannelBytes = 33 << 10, kOperationBytes = 32 << 10;
+constexpr int kWorkspaceBytes = 33 << 10, kChannelBytes = 31 << 10, kOperationBytes = 34 << 10;
 constexpr int kSharedBytes = kWorkspaceBytes + kChannelBytes + kOperationBytes;
 
 template <class T, int kOffset, int kBytes>

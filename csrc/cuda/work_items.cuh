@@ -1,40 +1,17 @@
-// Turns a tile into work for the warps. A work item is one token of one rank, with a list of
-// entries: in a dispatch the rows to write, and in a combine the terms to add.
+// Turns a tile of a call in one node into a `WorkList`, and deals a list's work to the warps.
 #pragma once
 
 #include "csrc/cuda/block.cuh"
-#include "csrc/protocol/step.h"
+#include "csrc/ops/work_list.h"
 
 namespace jax_ep::gpu {
 
-struct WorkItem {
-  std::byte* peer;  // Where the token is read from, or its sum is written to.
-  TokenOfRank token;
-  int16_t first, size;  // Its entries in the `WorkList`.
-};
-
-// How many entries a list has room for. Each kind of entry says so, since the workspace may have
-// to hold other things beside its list.
-template <class Entry>
-constexpr int kMostEntries = 0;
-
-template <class Entry>
-struct WorkList {
-  static constexpr int kItems = 256, kEntries = kMostEntries<Entry>;
-
-  int size;
-  int tasks_taken;
-  WorkItem items[kItems];
-  Entry entries[kEntries];
-  uint8_t choices[kEntries];  // For an entry that is a row, which of the token's choices it is.
-
-  __device__ __forceinline__ static WorkList& get() { return Block::workspace<WorkList>(); }
-};
-
 // A few lanes of a warp, which list one token's entries together. The whole warp calls each method.
-template <class Entry>
+template <class List>
 class TokenLanes {
  public:
+  using Entry = std::remove_extent_t<decltype(List::entries)>;
+
   WorkItem item;  // All the lanes have the same.
 
   __device__ __forceinline__ TokenLanes(WorkItem item, int lanes)
@@ -55,8 +32,8 @@ class TokenLanes {
       const unsigned found = __ballot_sync(kAllLanes, is_found) & mask_;
       const int index = item.first + item.size + __popc(found & lanes_before());
       if (is_found) {
-        WorkList<Entry>::get().entries[index] = entry;
-        WorkList<Entry>::get().choices[index] = i;
+        List::get().entries[index] = entry;
+        List::get().choices[index] = i;
       }
       item.size += __popc(found);
     }
@@ -88,11 +65,10 @@ class TokenLanes {
 // `append(lanes)` appends at most `most` entries of a token, and is fastest if each of its `append`
 // calls has at most `at_once` candidates. One thread then calls `prepare(item)`, which sets
 // `item.peer` and says whether there is work. No result depends on the order of the items.
-template <class Entry, class Append, class Prepare, class Work>
-__device__ __forceinline__ void for_each_batch(const Step& step, TokenRange range, int most,
-                                               int at_once, Append append, Prepare prepare,
-                                               Work work) {
-  WorkList<Entry>& list = WorkList<Entry>::get();
+template <class List, class Append, class Prepare, class Work>
+__device__ __forceinline__ void for_each_list(TokenRange range, int most, int at_once,
+                                              Append append, Prepare prepare, Work work) {
+  List& list = List::get();
   const int batch = min(list.kItems, divide_small(list.kEntries, most).quotient);
   const int shift = min(32 - __clz(at_once - 1), 5);  // A token takes 2^shift lanes.
   JAX_EP_NO_UNROLL
@@ -104,9 +80,9 @@ __device__ __forceinline__ void for_each_batch(const Step& step, TokenRange rang
     JAX_EP_NO_UNROLL
     for (int start = warp() * kWarp; start >> shift < count; start += kThreads) {
       const int index = (start + lane()) >> shift;
-      TokenOfRank token = range.at(first + min(index, count - 1), step.tile);
+      TokenOfRank token = range.at(first + min(index, count - 1));
       if (index >= count) token.source = -1;
-      TokenLanes<Entry> lanes({nullptr, token, static_cast<int16_t>(index * most), 0}, 1 << shift);
+      TokenLanes<List> lanes({nullptr, token, static_cast<int16_t>(index * most), 0}, 1 << shift);
       append(lanes);
       __syncwarp();  // `prepare` may read the entries that other lanes have written.
       if (lanes.is_leader() && prepare(lanes.item)) {

@@ -1,11 +1,15 @@
-// protocol/block.h on the CPU, where one thread serves the channels one after another.
+// protocol/block.h on the CPU, where a block is one thread.
 #pragma once
 
 #include <chrono>
 #include <thread>
 
 #include "csrc/host/one_thread.h"
-#include "csrc/transport/simulated/device.h"
+
+#ifndef JAX_EP_TRANSPORT_HEADER
+#define JAX_EP_TRANSPORT_HEADER "csrc/transport/simulated/device.h"
+#endif
+#include JAX_EP_TRANSPORT_HEADER
 
 namespace jax_ep {
 
@@ -15,6 +19,10 @@ inline uint64_t Atomics::load_acquire(uint64_t* word) {
 inline void Atomics::store_release(uint64_t* word, uint64_t value) {
   __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
+inline uint64_t Atomics::load_acquire_in_device(uint64_t* word) { return load_acquire(word); }
+inline void Atomics::store_release_in_device(uint64_t* word, uint64_t value) {
+  store_release(word, value);
+}
 inline uint32_t Atomics::load_relaxed(uint32_t* word) {
   return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
@@ -22,9 +30,25 @@ inline uint32_t Atomics::compare_and_swap(uint32_t* word, uint32_t expected, uin
   __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return expected;
 }
-inline void Atomics::add(uint64_t* word, uint64_t value) { *word += value; }
-inline void Atomics::store_max(uint64_t* word, uint64_t value) { *word = max(*word, value); }
+inline uint64_t Atomics::exchange(uint64_t* word, uint64_t value) {
+  return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
+}
+// On a GPU, the end of a kernel orders one call before the next. Here this add does it, since each
+// block of a call across nodes begins and ends with one.
+inline uint64_t Atomics::add(uint64_t* word, uint64_t value) {
+  return __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL);
+}
+inline uint32_t Atomics::add(uint32_t* word, uint32_t value) {
+  return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+}
+inline void Atomics::store_max(uint64_t* word, uint64_t value) {
+  uint64_t found = 0;
+  while (found < value && !__atomic_compare_exchange_n(word, &found, value, true, __ATOMIC_RELAXED,
+                                                       __ATOMIC_RELAXED)) {
+  }
+}
 inline int Atomics::increment(int* word) { return ++*word; }
+inline void Atomics::set_bits(uint32_t* word, uint32_t bits) { *word |= bits; }
 inline void Atomics::fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void Atomics::fence_system() { fence_device(); }
 

@@ -1,6 +1,9 @@
+#include "csrc/network/combine.h"
+
 #include <algorithm>
 
 #include "csrc/host/block.h"
+#include "csrc/host/blocks.h"
 #include "csrc/host/formats.h"
 #include "csrc/host/work_items.h"
 #include "csrc/ops/direct_combine.h"
@@ -27,28 +30,36 @@ Values sum_rows(const CombineCall& call, const Step& step, TokenOfRank token) {
 
 struct RowOps {
   static void push_sums(const CombineCall& call, const ReduceStep& step) {
-    for_each_token(step, step.tokens_added_elsewhere(), [&](TokenOfRank token) {
+    for_each_token(step.others_tokens(), [&](TokenOfRank token) {
       std::byte* inbox = step.reserve_inbox(token, first_choice(call.routing, step, token));
       if (inbox) wire_of(call).write(inbox, sum_rows(call, step, token));
     });
   }
 
-  template <bool kIsOwner>
   static void add_up(const CombineCall& call, const ReduceStep& step) {
     const Format rows{call.element};
-    for_each_token(step, step.tokens_added_here(kIsOwner), [&](TokenOfRank token) {
+    for_each_token(step.own_tokens(), [&](TokenOfRank token) {
       Values sum = sum_rows(call, step, token);
-      bool has_terms = first_choice(call.routing, step, token) >= 0;
-      for (int sender = 0; sender < step.senders(kIsOwner); ++sender) {
-        const std::byte* sent = step.sent_sum(token, sender);
-        if (sent) add_to(sum, wire_of(call), sent);
-        has_terms |= sent != nullptr;
+      for (int sender = 0; sender < step.senders(); ++sender) {
+        if (const std::byte* sent = step.sent_sum(token.i, sender))
+          add_to(sum, wire_of(call), sent);
       }
       const int64_t offset = token_offset(call, step, token.i);
-      std::byte* total = kIsOwner ? call.y + offset : step.reserve_total(token, has_terms);
-      if (!total) return;
-      if (kIsOwner && call.addend) add_to(sum, rows, call.addend + offset);
-      (kIsOwner ? rows : wire_of(call)).write(total, sum);
+      if (call.addend) add_to(sum, rows, call.addend + offset);
+      rows.write(call.y + offset, sum);
+    });
+  }
+
+  template <bool kIsOwner>
+  static void add_list(const CombineCall& call, const Strip& strip) {
+    const Format rows{call.element};
+    const SumList& list = SumList::get();
+    std::for_each_n(list.items, list.size, [&](const WorkItem& item) {
+      Values sum(strip.tile.width);
+      std::for_each_n(list.entries + item.first, item.size, [&](const Summand& term) {
+        add_to(sum, term.was_sent ? wire_of(call) : rows, term.row, term.weight);
+      });
+      (kIsOwner ? rows : wire_of(call)).write(item.peer, sum);
     });
   }
 };
@@ -64,22 +75,17 @@ struct DirectRowOps {
     const Format rows{call.element};
     const int top_k = call.routing.top_k;
     std::vector<std::byte> wire(sizeof(float) * step.tile.width);
-    // Adds `sum` to `to`, rounded if it `travels`, and then empties it.
-    const auto pass_on = [&](Values& sum, Values& to, bool travels) {
-      const Format format{travels ? call.wire : Element::kFloat32};
-      format.write(wire.data(), sum);
-      add_to(to, format, wire.data());
-      std::fill(sum.begin(), sum.end(), 0);
-    };
     for (int i = 0; i < step.tile.tokens; ++i) {
-      Values total(step.tile.width), of_node = total, of_rank = total;
+      Values total(step.tile.width), of_rank = total;
       std::for_each_n(lists.terms + i * top_k, top_k, [&](const Term& term) {
         if (term.row && (!term.mark || *term.mark)) {
           add_to(of_rank, rows, term.row, term.weight);
         }
         if (!term.is_last_of_its_rank) return;
-        pass_on(of_rank, term.is_remote ? of_node : total, term.rank_sum_travels);
-        if (term.is_remote && term.is_last_of_its_node) pass_on(of_node, total, true);
+        const Format format{term.rank_sum_travels ? call.wire : Element::kFloat32};
+        format.write(wire.data(), of_rank);
+        add_to(total, format, wire.data());
+        std::fill(of_rank.begin(), of_rank.end(), 0);
       });
       if (call.addend) add_to(total, rows, call.addend + token_offset(call, step, i));
       rows.write(call.y + token_offset(call, step, i), total);
@@ -100,4 +106,9 @@ void jax_ep::backend::direct_combine(const Comm& comm, const CombineCall& call, 
   for (int channel = 0; channel < comm.layout.channels; ++channel) {
     run_direct_combine<host::DirectRowOps>(comm, channel, call);
   }
+}
+
+void jax_ep::backend::network_combine(const Comm& comm, const CombineCall& call, Stream) {
+  const auto run = [&](int block) { return NetworkCombine<host::RowOps>(comm, block, call).run(); };
+  if (!host::run_blocks(call.strips.blocks, run)) fill_with_nan(call);
 }

@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "csrc/host/block.h"
+#include "csrc/host/blocks.h"
 #include "csrc/host/formats.h"
 #include "csrc/host/work_items.h"
+#include "csrc/network/dispatch.h"
+#include "csrc/network/weight_grads.h"
 #include "csrc/ops/direct_dispatch.h"
 #include "csrc/runtime/backend.h"
 
@@ -40,24 +43,31 @@ struct RowOps {
   }
 
   static void make_rows(const DispatchCall& call, const ScatterStep& step) {
-    for_each_token(step, step.all_tokens(), [&](TokenOfRank token) {
+    for_each_token(step.all_tokens(), [&](TokenOfRank token) {
       if (first_choice(call.routing, step, token) < 0) return;
       const bool is_staged = call.stages_for(token.source == step.channel.rank());
       const std::byte* staged = is_staged ? staged_token(step, token.source, token.i) : nullptr;
-      if (is_staged && !staged) return;
       std::vector<RowEntry> rows;
       for_each_row(call, step, token, [&](int k, int32_t row, float weight) {
         rows.push_back({row, weight});
-        if (!call.wants_weight_grads) return;
-        weight_grads_of(step, token.source, token.i, call.routing.top_k)[k] +=
-            dot(call, step, values_of(call, step, staged, token.i), row);
+        add_dot_product(call, step, token, staged, k, row);
       });
-      if (!call.has_rows()) return;
       make_rows(call, step, {staged, token.i, rows.data(), static_cast<int>(rows.size())});
     });
   }
 
+  static void make_rows(const DispatchCall& call, const DispatchStrip& strip) {
+    std::for_each_n(RowList::get().items, RowList::get().size, [&](const WorkItem& item) {
+      const TokenRows token = jax_ep::rows_of(item);
+      for (int j = 0; j < token.size; ++j) {
+        add_dot_product(call, strip, item.token, token.staged, 0, token.rows[j].row);
+      }
+      make_rows(call, strip, token);
+    });
+  }
+
   static void make_rows(const DispatchCall& call, const Step& step, const TokenRows& token) {
+    if (!call.has_rows()) return;
     if (call.element == Element::kByte || call.quantize) return copy_rows(call, step, token);
     const Values x = values_of(call, step, token.staged, token.i);
     std::for_each_n(token.rows, token.size, [&](const RowEntry& entry) {
@@ -85,11 +95,16 @@ struct RowOps {
     return x;
   }
 
-  static float dot(const DispatchCall& call, const Step& step, const Values& x, int32_t row) {
+  template <class SomeStep>
+  static void add_dot_product(const DispatchCall& call, const SomeStep& step, TokenOfRank token,
+                              const std::byte* staged, int k, int32_t row) {
+    if (!call.wants_weight_grads) return;
+    const Values x = values_of(call, step, staged, token.i);
     float sum = 0;
     Format{call.element}.read(call.expert_output + row_offset(call, step, row), x.size(),
                               [&](int h, float value) { sum += x[h] * value; });
-    return sum;
+    float& total = *dot_product_of(call, step, token, k, row);
+    total = (step.tile.column == 0 ? 0 : total) + sum;
   }
 
   static int64_t row_offset(const DispatchCall& call, const Step& step, int32_t row) {
@@ -112,4 +127,23 @@ void jax_ep::backend::direct_dispatch(const Comm& comm, const DispatchCall& call
   for (int channel = 0; channel < call.channels; ++channel) {
     run_direct_dispatch<host::RowOps>(comm, channel, call, small);
   }
+}
+
+void jax_ep::backend::count_large_plan(const Comm&, const PlanCall& call, Stream) {
+  count_each_piece(call, 0, 1);
+  add_up_pieces(call, 0, 1);
+}
+
+void jax_ep::backend::network_dispatch(const Comm& comm, const DispatchCall& call,
+                                       const PlanCall& plan, Stream) {
+  const auto run = [&](int block) {
+    if (call.leaves == 0) return NetworkDispatch<NoRows>(comm, block, call, plan).run();
+    return NetworkDispatch<host::RowOps>(comm, block, call, plan).run();
+  };
+  if (!host::run_blocks(call.strips.blocks, run)) fail_dispatch(comm, call, plan);
+}
+
+void jax_ep::backend::return_weight_grads(const Comm& comm, const DispatchCall& call, Stream) {
+  const auto run = [&](int block) { return WeightGradReturn(comm, block, call).run(); };
+  if (!host::run_blocks(call.strips.blocks, run)) fill_with_nan(call);
 }

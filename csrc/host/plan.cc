@@ -17,7 +17,9 @@ void entry_barrier(const Comm& comm, const MaxCall& call, Stream) {
   EntryBarrier(comm, call).run();
 }
 
-void all_reduce_max(const Comm& comm, const MaxCall& call, Stream) { run_max(comm, call); }
+void all_reduce_max(const Comm& comm, const MaxCall& call, Stream) {
+  run_all_reduce_max(comm, call);
+}
 
 void small_plan(const Comm& comm, const PlanCall& call, Stream) {
   for (int channel = 0; channel < call.channels; ++channel) {

@@ -1,4 +1,4 @@
-// Finds the rows that a token has on this rank.
+// Finds the rows that a token has on this rank, in one node.
 #pragma once
 
 #include "csrc/protocol/step.h"
@@ -7,10 +7,8 @@ namespace jax_ep::host {
 
 // Calls `use(token)` for each token of the range.
 template <class Use>
-void for_each_token(const Step& step, TokenRange range, Use use) {
-  for (int index = 0; index < range.size(); ++index) {
-    if (const TokenOfRank token = range.at(index, step.tile); token.source >= 0) use(token);
-  }
+void for_each_token(TokenRange range, Use use) {
+  for (int index = 0; index < range.size(); ++index) use(range.at(index));
 }
 
 inline const int32_t* rows_of(const Routing& routing, const Step& step, TokenOfRank token) {

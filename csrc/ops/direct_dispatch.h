@@ -45,14 +45,14 @@ class DirectDispatch {
   template <class RowOps>
   JAX_EP_DEVICE bool run() {
     if (plans() && !plan.check_mesh()) return false;
-    const DirectStep step{{channel_, tokens_, call_.tiling.direct_tile(tokens_), 0, 0}, call_};
+    const DirectStep step{{channel_, tokens_, call_.tiling.direct_tile(tokens_), 0}, call_};
     if (channel_.layout().ranks > 1 || call_.fp8.block) RowOps::stage(call_, step);
     push_headers(step);
     signal_node(channel_, 0);
     if (!wait_for_node(channel_, 0)) return false;
     list_rows(step);
     RowOps::make_rows(call_, step);
-    channel_.advance(1, 0);
+    channel_.advance(1);
     return true;
   }
 
@@ -129,8 +129,9 @@ class DirectDispatch {
 template <class RowOps>
 JAX_EP_DEVICE void run_direct_dispatch(const Comm& comm, int index, const DispatchCall& call,
                                        const PlanCall& small) {
-  Channel channel(comm, index, call.fingerprint);
-  const bool is_claimed = claim_channel(channel, false, small.channels ? nullptr : &call.routing);
+  const Routing* given = small.channels ? nullptr : &call.routing;
+  Channel channel(comm, index, call.fingerprint, given ? given->serial : nullptr);
+  const bool is_claimed = claim_channel(channel, false, given);
   const ChannelTokens tokens(comm.layout, index, call.routing.tokens, call.tiling.slices);
   DirectDispatch direct(channel, tokens, call, small);
   direct.prepare();

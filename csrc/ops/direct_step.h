@@ -77,7 +77,7 @@ struct DirectStep : Step {
     const DirectMemory& memory = DirectMemory::get();
     const auto [source, i] = memory.arrivals[index];
     const int token = source * tile.tokens + i;
-    return {call.stages_for(source == channel.rank()) ? from(source).row(i + 1, tile) : nullptr, i,
+    return {call.stages_for(source == channel.rank()) ? from(source).row(i, tile) : nullptr, i,
             memory.rows + token * call.routing.top_k, memory.sizes[token]};
   }
 
@@ -90,7 +90,7 @@ JAX_EP_DEVICE std::byte* staged_row(const DispatchCall& call, const DirectStep& 
                                     int target) {
   const int rank = DirectMemory::get().ranks[i * call.routing.top_k + target];
   if (rank < 0 || !call.stages_for(rank == step.channel.rank())) return nullptr;
-  return step.channel.route(rank).is_excluded() ? nullptr : step.to(rank).row(i + 1, step.tile);
+  return step.channel.route(rank).is_excluded() ? nullptr : step.to(rank).row(i, step.tile);
 }
 
 }  // namespace jax_ep

@@ -1,4 +1,4 @@
-// What small and large plans share: the choices' keys, and how counts become groups of rows.
+// What all plans share: the choices' keys, and how counts become groups of rows.
 #pragma once
 
 #include "csrc/common/calls.h"
@@ -38,6 +38,29 @@ JAX_EP_DEVICE void refuse_mesh(const Channel& channel, const PlanCall& call) {
   if (Block::thread() != 0) return;
   keep_mismatch(channel, Mismatch::of(channel.rank(), kWrongMeshFingerprint));
   record_fault(channel, FaultKind::kWrongMesh, -1, *call.position);
+}
+
+// Counts the choices of one piece. It calls `on_count(bin, its choices)` for each bin, and
+// `on_choice(choice, bin, index)` for each choice, with its index within the bin and the piece.
+template <class OnCount, class OnChoice>
+JAX_EP_DEVICE void count_piece(const PlanCall& call, int piece, OnCount on_count,
+                               OnChoice on_choice) {
+  const int first = piece * kPiece;
+  const int size = min(kPiece, call.routing.tokens * call.routing.top_k - first);
+  // A block's histogram has a limited number of bins, so many experts take several passes.
+  for (int low = 0; low <= call.experts; low += Block::kMaxBins) {
+    const int bins = min(Block::kMaxBins, call.experts + 1 - low);
+    Block::histogram(
+        size, bins,
+        [&](int i) {
+          const int bin = bin_of(call.ids[first + i], call.experts) - low;
+          return bin >= 0 && bin < bins ? bin : -1;
+        },
+        [&](int bin, int count) { on_count(low + bin, count); }, size, [](int i) { return i; },
+        [&](int i, int bin, int index) {
+          if (bin >= 0 || low == 0) on_choice(first + i, low + bin, index);
+        });
+  }
 }
 
 // Marks the plan as failed. Thread 0 calls it, after any `ExpertOffsets::publish` by its block,
@@ -129,7 +152,8 @@ class ExpertOffsets {
   }
 
   // Writes the plan's totals, and those of its arrays that have an entry for each group.
-  JAX_EP_DEVICE void publish(Stats& stats, int needed, int invalid, int excluded) const {
+  JAX_EP_DEVICE void publish(const Channel& channel, int needed, int invalid, int excluded) const {
+    Stats& stats = channel.control().stats;
     const Routing& routing = call_.routing;
     int largest = 0;
     block_for(size_, [&](int l) {
@@ -152,6 +176,7 @@ class ExpertOffsets {
     *call_.num_invalid = invalid;
     *call_.num_excluded = excluded;
     *routing.failed = 0;
+    *routing.serial = channel.state().before.calls & kSerialMask;
     Atomics::store_max(&stats.local_experts, size_);
   }
 
@@ -159,13 +184,22 @@ class ExpertOffsets {
   JAX_EP_DEVICE int row_of(int rank, int source, int piece, uint32_t key) const {
     const int l = static_cast<int>(key >> kIndexBits) - rank * size_;
     if (key == kNoKey || l < 0 || l >= size_) return -1;
-    const int32_t* totals = totals_ + l * per_expert_;
-    const int before = totals[source * pieces_ + piece] - totals[0];
-    const int place = before + static_cast<int>(key % (1 << kIndexBits)), kept = counts_[l];
-    return place < kept ? gaps_[l].padding - kept + place : -1;
+    return row_at(l, source * pieces_ + piece, key % (1 << kIndexBits));
   }
 
-  // Writes `row_expert`. The rows are shared among `threads` threads, of which this is `thread`.
+  // Returns the row of the local expert `l` for a choice with that index in that run, or -1. An
+  // expert has a run for each source and piece.
+  JAX_EP_DEVICE int row_at(int l, int run, int index) const {
+    const int place = before_run(l, run) + index, kept = counts_[l];
+    return place < kept ? gaps_[l].padding - kept + place : -1;
+  }
+  // Returns the row at which a run begins, or would if it had any.
+  JAX_EP_DEVICE int start_of_run(int l, int run) const {
+    return gaps_[l].padding - max(counts_[l] - before_run(l, run), 0);
+  }
+
+  // Writes `row_expert`, and marks the rows of a compact plan that hold no token. The rows are
+  // shared among `threads` threads, of which this is `thread`.
   JAX_EP_DEVICE void label_rows(int thread, int threads) const {
     JAX_EP_NO_UNROLL
     for (int64_t row = thread; row < call_.routing.capacity; row += threads) {
@@ -180,6 +214,8 @@ class ExpertOffsets {
         }
       }
       call_.row_expert[row] = l;
+      int32_t* choice_of = call_.routing.choice_of;
+      if (choice_of && (l == size_ || row >= gaps_[l].padding)) choice_of[row] = -1;
     }
   }
 
@@ -188,9 +224,10 @@ class ExpertOffsets {
   JAX_EP_DEVICE int padded(int count) const {
     return call_.align == 1 ? count : round_up(count, call_.align);
   }
-  JAX_EP_DEVICE int wanted(int l) const {
-    return totals_[(l + 1) * per_expert_] - totals_[l * per_expert_];
+  JAX_EP_DEVICE int before_run(int l, int run) const {
+    return totals_[l * per_expert_ + run] - totals_[l * per_expert_];
   }
+  JAX_EP_DEVICE int wanted(int l) const { return before_run(l, per_expert_); }
 
   // Places the groups one after another. Returns how many rows they take, with their padding.
   JAX_EP_DEVICE int place() const {

@@ -1,4 +1,4 @@
-// A large plan takes three launches, so each phase ends before the next begins.
+// A large plan in one node takes three launches, so each phase ends before the next begins.
 //
 // 1. Count: a rank publishes its choices' keys and its counts for each expert, piece by piece.
 // 2. Lay out: one block meets the peers, pulls their counts for its experts, and sizes the groups.
@@ -9,8 +9,7 @@
 
 namespace jax_ep {
 
-// One rank's keys and counts. The ranks of its node pull them, and it sends them to its forwarder
-// in each other node.
+// One rank's keys and counts. The other ranks pull them.
 struct PlanArea {
   uint32_t* keys;
   uint16_t* counts;  // [E + 1, pieces]: each expert's choices in a piece, then the invalid ids.
@@ -21,8 +20,8 @@ struct PlanArea {
 };
 
 JAX_EP_DEVICE PlanArea plan_area(const Comm& comm, const PlanCall& call, std::byte* buffer,
-                                 int parity, int source) {
-  return {comm.layout.plan(buffer, parity, source), call.routing.tokens * call.routing.top_k};
+                                 int parity) {
+  return {comm.layout.plan(buffer, parity), call.routing.tokens * call.routing.top_k};
 }
 
 // Checks that the call may begin. Block 0 runs it in phase 1, before the call signals any peer.
@@ -32,33 +31,13 @@ JAX_EP_DEVICE void begin_plan(const Comm& comm, const PlanCall& call) {
   if (!begin_call(channel, true)) return;
   if (*call.position != control.position) {
     refuse_mesh(channel, call);
-    return fail_call(channel);
+    fail_call(channel);
+    return;
   }
   if (Block::thread() == 0 && Atomics::compare_and_swap(&control.planning, 0, 1) != 0) {
     record_fault(channel, FaultKind::kOverlap);
   }
   end_launch(channel);
-}
-
-JAX_EP_DEVICE void count_piece(const PlanCall& call, const PlanArea& area, int piece, int pieces) {
-  const int first = piece * kPiece;
-  const int size = min(kPiece, call.routing.tokens * call.routing.top_k - first);
-  // A block's histogram has a limited number of bins, so many experts take several passes.
-  for (int low = 0; low <= call.experts; low += Block::kMaxBins) {
-    const int bins = min(Block::kMaxBins, call.experts + 1 - low);
-    Block::histogram(
-        size, bins,
-        [&](int i) {
-          const int bin = bin_of(call.ids[first + i], call.experts) - low;
-          return bin >= 0 && bin < bins ? bin : -1;
-        },
-        [&](int bin, int count) { area.counts[(low + bin) * pieces + piece] = count; }, size,
-        [](int i) { return i; },
-        [&](int i, int bin, int index) {
-          if (bin < 0 && low > 0) return;
-          area.keys[first + i] = make_key(call, first + i, low + bin, index);
-        });
-  }
 }
 
 // Runs phase 1. The pieces are shared among `blocks` blocks, of which this is `block`.
@@ -68,9 +47,15 @@ JAX_EP_DEVICE void count_choices(const Comm& comm, const PlanCall& call, int blo
   if (!Block::all(control.open && !Atomics::load_relaxed(&control.fault))) return;
   // Planning counts as a call on channel 0, so that channel's parity selects the area.
   const Route& own = control.epoch.topology.routes[control.epoch.topology.rank];
-  const PlanArea area = plan_area(comm, call, own.buffer, control.counters[0].calls % 2, 0);
+  const PlanArea area = plan_area(comm, call, own.buffer, control.counters[0].calls % 2);
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  for (int piece = block; piece < pieces; piece += blocks) count_piece(call, area, piece, pieces);
+  for (int piece = block; piece < pieces; piece += blocks) {
+    count_piece(
+        call, piece, [&](int bin, int count) { area.counts[bin * pieces + piece] = count; },
+        [&](int choice, int bin, int index) {
+          area.keys[choice] = make_key(call, choice, bin, index);
+        });
+  }
 }
 
 // Phase 2 leaves the keys' parity in the first word of the scratch, or this value after a fault.
@@ -81,34 +66,24 @@ JAX_EP_DEVICE ExpertOffsets groups_of(const Comm& comm, const PlanCall& call) {
   return {call, comm.layout.ranks, pieces, call.scratch + 1, call.counts, call.routing.gaps};
 }
 
-// Runs the scatter step after which every rank's PlanArea can be read in this node. Returns false
-// on a fault. Phase 1 was an earlier launch, so the releases of this step also cover its writes.
-JAX_EP_DEVICE bool scatter_plan(Channel& channel, const PlanCall& call, int pieces) {
-  const auto area = [&](int source) {
-    return plan_area(channel.comm(), call, channel.own(), channel.parity(), source).keys;
-  };
-  const int64_t bytes = sizeof(uint32_t) * call.routing.tokens * call.routing.top_k +
-                        sizeof(uint16_t) * (call.experts + 1) * pieces;
-  const auto post = [&](int) {
-    post_messages(channel, 0, [&](int index) {
-      const Link link = channel.topology().link[index];
-      return link.is_forwarder ? Payload{area(link.index_there), area(0), bytes} : Payload{};
-    });
-  };
-  return run_scatter(channel, 1, [](int) {}, post, [](int) {});
+// Runs the step after which every rank's PlanArea can be read. Returns false on a fault. Phase 1
+// was an earlier launch, so the releases of this step also cover its writes.
+JAX_EP_DEVICE bool share_plan(Channel& channel) {
+  signal_node(channel, 0);
+  if (!wait_for_node(channel, 0)) return false;
+  channel.advance(1);
+  return true;
 }
 
 // Runs phase 2. After a fault, it makes a plan with no tokens.
 JAX_EP_DEVICE void lay_out_rows(const Comm& comm, const PlanCall& call) {
   Channel channel(comm, 0, call.fingerprint);
   const int pieces = count_pieces(call.routing.tokens, call.routing.top_k);
-  const bool ok =
-      begin_call(channel, true) && end_call(channel, scatter_plan(channel, call, pieces));
+  const bool ok = begin_call(channel, true) && end_call(channel, share_plan(channel));
   const auto count = [&](int source, int row, int piece) -> int {
     const Route route = channel.route(source);
     if (!ok || route.is_excluded()) return 0;
-    return plan_area(comm, call, route.buffer, channel.parity(), route.source_index)
-        .counts[row * pieces + piece];
+    return plan_area(comm, call, route.buffer, channel.parity()).counts[row * pieces + piece];
   };
   const ExpertOffsets groups = groups_of(comm, call);
   const int needed = groups.size<4>(channel.rank(), count);
@@ -116,7 +91,7 @@ JAX_EP_DEVICE void lay_out_rows(const Comm& comm, const PlanCall& call) {
   const auto own = [&](int row, int piece) { return count(channel.rank(), row, piece); };
   const int invalid = block_sum(pieces, [&](int piece) { return own(call.experts, piece); });
   const int excluded = count_excluded(channel, call, pieces, own);
-  groups.publish(channel.control().stats, needed, invalid, excluded);
+  groups.publish(channel, needed, invalid, excluded);
   if (Block::thread() != 0) return;
   *call.scratch = ok ? channel.parity() : kNoParity;
   if (!ok) mark_failed(call);
@@ -135,7 +110,7 @@ JAX_EP_DEVICE void assign_rows(const Comm& comm, const PlanCall& call, int threa
       [&](int i) {
         const Route route = topology.routes[i / choices];
         if (parity == kNoParity || route.is_excluded()) return kNoKey;
-        return plan_area(comm, call, route.buffer, parity, route.source_index).keys[i % choices];
+        return plan_area(comm, call, route.buffer, parity).keys[i % choices];
       },
       [&](int i, uint32_t key) {
         return groups.row_of(rank, i / choices, i % choices / kPiece, key);

@@ -49,7 +49,7 @@ class SmallPlanGroups {
   JAX_EP_DEVICE void publish() const {
     if (channel_.index() != 0) return;
     const auto own = [&](int bin, int) { return memory_.own_counts[bin]; };
-    offsets().publish(channel_.control().stats, needed_, own(call_.experts, 0),
+    offsets().publish(channel_, needed_, own(call_.experts, 0),
                       count_excluded(channel_, call_, 1, own));
   }
 

@@ -56,14 +56,22 @@ struct Atomics {
   JAX_EP_DEVICE static uint64_t load_acquire(uint64_t* word);
   JAX_EP_DEVICE static void store_release(uint64_t* word, uint64_t value);
 
+  // These have device scope, and order the accesses of one kernel's blocks.
+  JAX_EP_DEVICE static uint64_t load_acquire_in_device(uint64_t* word);
+  JAX_EP_DEVICE static void store_release_in_device(uint64_t* word, uint64_t value);
+
   // These are relaxed, and are for words that only this device accesses.
   JAX_EP_DEVICE static uint32_t load_relaxed(uint32_t* word);
-  // Returns the value that it found.
+  // These four return the value that they found.
   JAX_EP_DEVICE static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value);
-  JAX_EP_DEVICE static void add(uint64_t* word, uint64_t value);
+  JAX_EP_DEVICE static uint64_t exchange(uint64_t* word, uint64_t value);
+  JAX_EP_DEVICE static uint64_t add(uint64_t* word, uint64_t value);
+  JAX_EP_DEVICE static uint32_t add(uint32_t* word, uint32_t value);
   JAX_EP_DEVICE static void store_max(uint64_t* word, uint64_t value);
   // Adds 1 to a word of shared memory, and returns its new value.
   JAX_EP_DEVICE static int increment(int* word);
+  // Sets bits in a word of shared memory.
+  JAX_EP_DEVICE static void set_bits(uint32_t* word, uint32_t bits);
 
   // Sequentially consistent fences, at the scope of the device and of the whole system.
   JAX_EP_DEVICE static void fence_device();

@@ -1,8 +1,9 @@
-// A channel: one block's part in a call, and the addresses that it uses. It talks only to the
-// channel of the same index on the other ranks. docs/protocol.md explains the protocol.
+// A channel: one block's part in a call, and the addresses that it uses. Within a node it signals
+// only the channel of the same index on the other ranks. docs/protocol.md explains the protocol.
 #pragma once
 
 #include "csrc/common/control.h"
+#include "csrc/common/fingerprint.h"
 #include "csrc/protocol/block.h"
 #include "csrc/protocol/loops.h"
 #include "csrc/transport/transport.h"
@@ -13,41 +14,36 @@ namespace jax_ep {
 // without these copies every address after a wait would begin with a load from L2.
 struct ChannelState {
   Topology topology;
-  ChannelCounters before;  // The counters when the call began.
-  int64_t section_bytes;
-  uint64_t last_sent[2];
-  int first_link_slot;         // The slot of the call's first message.
-  bool has_posted;             // Whether this call has sent a message yet.
-  int outbox_rows[kMaxRanks];  // The rows of each link's next message.
+  ChannelCounters before;  // The steps and calls when the call began.
+  uint64_t fingerprint;    // With the serial number of the call's plan.
 };
 
-// Every thread of the block makes its own copy. Steps and messages are numbered from 0 within each
-// phase of a call.
+// Every thread of the block makes its own copy. Steps are numbered from 0 within each phase of a
+// call.
 class Channel {
  public:
-  // The whole block calls it, and must pass a barrier before it uses the channel.
-  JAX_EP_DEVICE Channel(const Comm& comm, int index, uint64_t fingerprint)
+  // The whole block calls it, and must pass a barrier before it uses the channel. `serial` is that
+  // of the plan from an earlier call, if this call takes one.
+  JAX_EP_DEVICE Channel(const Comm& comm, int index, uint64_t fingerprint,
+                        const int32_t* serial = nullptr)
       : comm_(comm), index_(index), fingerprint_(fingerprint) {
-    const Epoch& epoch = control().epoch;
-    const Topology& from = epoch.topology;
+    const Topology& from = control().epoch.topology;
     Topology& to = state().topology;
     if (Block::thread() == first_thread_of_warp(-2)) {
+      const uint64_t of_plan = serial ? *serial & kSerialMask : 0;
       static_cast<TopologySizes&>(to) = from;
-      const ChannelCounters& before = state().before = counters();
-      if (Transport::is_available()) {
-        state().section_bytes = epoch.section_bytes;
-        for (int i = 0; i < 2; ++i) state().last_sent[i] = before.last_sent[i];
-        state().first_link_slot = before.messages % kLinkSlots;
-        state().has_posted = false;
-      }
+      state().before.steps = counters().steps;
+      state().before.calls = counters().calls;
+      state().fingerprint = fingerprint | of_plan;
     }
     block_for_reversed(layout().ranks, [&](int i) {
       const Route route = from.routes[i];
       const int16_t sources[] = {from.source_table[2 * i], from.source_table[2 * i + 1]};
       if (Transport::is_available()) {
-        const int16_t forwarder_link = from.forwarder_links[i];
+        const int16_t forwarder_link = from.forwarder_links[i], seat = from.seats[i];
         to.link[i] = from.link[i];
         to.forwarder_links[i] = forwarder_link;
+        to.seats[i] = seat;
       }
       to.routes[i] = route;
       for (int j = 0; j < 2; ++j) to.source_table[2 * i + j] = sources[j];
@@ -75,36 +71,27 @@ class Channel {
   JAX_EP_DEVICE int index() const { return index_; }
   JAX_EP_DEVICE uint64_t fingerprint() const { return fingerprint_; }
 
-  // These count from the beginning of the epoch, so flags never need a reset.
+  // This counts from the beginning of the epoch, so flags never need a reset.
   JAX_EP_DEVICE uint64_t steps_before(int step) const {
     return state().before.steps + (steps_ + step);
   }
-  JAX_EP_DEVICE uint64_t messages_before(int message) const {
-    return state().before.messages + (messages_ + message);
-  }
-  // Ends a phase that had so many steps and messages.
-  JAX_EP_DEVICE void advance(int steps, int messages) {
-    steps_ += steps;
-    if (spans_nodes()) messages_ += messages;
-  }
+  // Ends a phase that had so many steps.
+  JAX_EP_DEVICE void advance(int steps) { steps_ += steps; }
 
-  JAX_EP_DEVICE Flags& flags(std::byte* buffer, int from) const {
-    return *layout().flags(buffer, index_, from);
+  // Returns the flags that the rank with `buffer` gets from its neighbour of that index.
+  JAX_EP_DEVICE Flags& flags(std::byte* buffer, int neighbour) const {
+    return *layout().flags(buffer, index_, neighbour);
   }
-  // These give the offsets, in any rank's buffer, of the slots for a step and for a message.
+  // Returns the offset of a step's slot in any rank's buffer.
   JAX_EP_DEVICE int64_t slot_at(int step) const {
-    return layout().slot_at(index_, steps_before(step) % kNodeSlots);
-  }
-  JAX_EP_DEVICE int64_t link_slot_at(int message) const {
-    const unsigned number = state().first_link_slot + messages_ + message;
-    return layout().link_slot_at(index_, number % kLinkSlots);
+    return layout().slot_at(index_, steps_before(step));
   }
 
  private:
   const Comm& comm_;
   const int index_;
   const uint64_t fingerprint_;
-  int steps_ = 0, messages_ = 0;
+  int steps_ = 0;
 };
 
 }  // namespace jax_ep

@@ -24,7 +24,9 @@ JAX_EP_DEVICE bool wait_until(const Channel& channel, int peer, HasArrived has_a
     Timer::back_off(polls);
     if (polls % kPollsPerCheck != kPollsPerCheck - 1) continue;
     const uint64_t waited = Timer::since(start);
-    if (waited > control.timeout_ns) record_fault(channel, FaultKind::kTimeout, peer);
+    // A wait for this rank's own blocks ends a little later, so that they can name a missing peer.
+    const uint64_t deadline = control.timeout_ns + (peer == channel.rank() ? kLongWaitNs : 0);
+    if (waited > deadline) record_fault(channel, FaultKind::kTimeout, peer);
     if (waited > kLongWaitNs) {
       meanwhile();
       fail_if_halted(control);

@@ -1,7 +1,6 @@
 // How a kernel fails: it records the first fault for the host to read, and then ends normally.
 #pragma once
 
-#include "csrc/common/fingerprint.h"
 #include "csrc/protocol/channel.h"
 
 namespace jax_ep {
@@ -48,7 +47,7 @@ struct Mismatch {
     return {static_cast<uint64_t>(rank + 1) << kFingerprintBits | fingerprint};
   }
   JAX_EP_DEVICE int rank() const { return (word >> kFingerprintBits) - 1; }
-  JAX_EP_DEVICE uint64_t fingerprint() const { return word & kFingerprintMask; }
+  JAX_EP_DEVICE uint64_t fingerprint() const { return word & kFingerprintMask & ~kSerialMask; }
 };
 
 // Keeps the mismatch, so that every channel that fails can pass it on. One thread calls it.

@@ -27,6 +27,19 @@ JAX_EP_DEVICE void block_for_from_middle(int size, Use use) {
   for (int i = Block::thread() ^ Block::size() / 2; i < size; i += Block::size()) use(i);
 }
 
+// Calls `use(list, i)` for each i < `length(list)` of each of `lists` lists. They share the
+// threads.
+template <class Length, class Use>
+JAX_EP_DEVICE void block_for_lists(int lists, Length length, Use use) {
+  const int threads = max(1, divide_small(Block::size(), lists).quotient);
+  block_for_reversed(lists * threads, [&](int n) {
+    const auto [list, thread] = divide_small(n, threads);
+    const int size = length(list);
+    JAX_EP_NO_UNROLL
+    for (int i = thread; i < size; i += threads) use(list, i);
+  });
+}
+
 // Returns the first thread of a warp. A negative index counts from the end of the block. Tasks that
 // are given to different warps wait for their loads at the same time.
 JAX_EP_DEVICE int first_thread_of_warp(int index) { return index * kWarp & (Block::size() - 1); }
@@ -67,6 +80,7 @@ template <int kRun, class Load, class Map, class Store>
 JAX_EP_DEVICE void map_in_runs(int size, int thread, int threads, Load load, Map map, Store store) {
   for (int64_t first = thread; first < size; first += int64_t{kRun} * threads) {
     const auto for_each = [&](auto use) {
+      JAX_EP_UNROLL
       for (int j = 0; j < kRun; ++j) {
         if (first + j * threads < size) use(j, static_cast<int>(first + j * threads));
       }

@@ -1,8 +1,5 @@
-// A scatter shows each rank's tiles to all ranks. Dispatch, planning and the router weights use it.
-//
-// A rank stages a tile, which means that it writes it into sections: one in its own slot, for its
-// neighbours to pull, and one in its outbox for each forwarder. The ranks of the other node pull
-// that one from the forwarder's inbox.
+// A scatter shows each rank's tiles to all ranks of one node. Dispatch, planning and the router
+// weights use it. A rank stages a tile in its own slot, from which its neighbours pull it.
 #pragma once
 
 #include "csrc/protocol/step.h"
@@ -14,37 +11,19 @@ struct ScatterStep : Step {
   Header header;
 
   // Returns the section in which this rank reads the tile of `rank`, which must not be excluded.
-  JAX_EP_DEVICE Section source(int rank) const {
-    const Route route = channel.route(rank);
-    if (channel.spans_nodes() && route.source_index > 0) {
-      return inbox(route.buffer, route.source_index);
-    }
-    return {slot(route.buffer)};
-  }
+  JAX_EP_DEVICE Section source(int rank) const { return {slot(channel.route(rank).buffer)}; }
 
-  // These give the sections that this rank writes. Target 0 is its own slot, and the others are the
-  // outboxes of its links.
-  JAX_EP_DEVICE int targets() const { return channel.spans_nodes() ? channel.topology().links : 1; }
-  JAX_EP_DEVICE Section target(int index) const {
-    return index > 0 ? outbox(index) : Section{slot(channel.own())};
-  }
-  // Whether another rank reads that target.
-  JAX_EP_DEVICE bool is_read(int index) const {
-    const Topology& topology = channel.topology();
-    return index > 0 ? topology.link[index].is_forwarder : topology.node_size > 1;
-  }
+  // This rank stages its tile in one place.
+  JAX_EP_DEVICE int targets() const { return 1; }
+  JAX_EP_DEVICE Section target() const { return {slot(channel.own())}; }
+  JAX_EP_DEVICE bool has_readers() const { return channel.topology().node_size > 1; }
 
-  // Writes `word(i)` for i < count into the header of every target, from word `first` on. The first
-  // warps stay free to stage tokens meanwhile.
+  // Writes `word(i)` for i < count into the header, from word `first` on. The first warps stay free
+  // to stage tokens meanwhile.
   template <class Word>
   JAX_EP_DEVICE void write_header(int first, int count, Word word) const {
-    block_for_reversed(count, [&](int i) {
-      const uint32_t value = word(i);
-      JAX_EP_NO_UNROLL
-      for (int index = 0; index < targets(); ++index) {
-        if (is_read(index)) target(index).words()[first + i] = value;
-      }
-    });
+    if (!has_readers()) return;
+    block_for_reversed(count, [&](int i) { target().words()[first + i] = word(i); });
   }
 
   // Returns the header's first word of the array with that index.
@@ -80,47 +59,29 @@ struct ScatterStep : Step {
   }
 };
 
-// Runs `steps` steps. `stage(n)` writes this rank's data, `post(n)` sends its messages, and
-// `receive(n)` reads the data of all ranks. Returns false on a fault.
+// Scatters the channel's tiles. `stage` writes this rank's data, and `receive` reads that of all
+// ranks; both take a ScatterStep. Returns false on a fault.
 //
-// Each wait has other work before it: a message travels while its sender receives the step before,
-// and a signal within the node while its sender stages the step after.
-template <class Stage, class Post, class Receive>
-JAX_EP_DEVICE bool run_scatter(Channel& channel, int steps, Stage stage, Post post,
-                               Receive receive) {
-  const bool spans_nodes = channel.spans_nodes();
+// A rank stages each tile before it receives the one before, so it has work while a signal travels.
+template <class Stage, class Receive>
+JAX_EP_DEVICE bool scatter_tiles(Channel& channel, const ChannelTokens& tokens,
+                                 const Tiling& tiling, Stage stage, Receive receive) {
+  const auto step = [&](int n) {
+    return ScatterStep{{channel, tokens, tiling.tile(tokens, n), n}, tiling.header};
+  };
+  const int steps = tiling.size(tokens);
   JAX_EP_NO_UNROLL
   for (int n = 0; n <= steps; ++n) {
-    if (spans_nodes && n > 0) {
-      if (!wait_for_messages(channel, n - 1, /*announces=*/n == 1)) return false;
-      signal_node(channel, n - 1);
+    if (n < steps) {
+      stage(step(n));
+      signal_node(channel, n);
     }
-    if (n < steps) stage(n);
-    if (n < steps && !spans_nodes) signal_node(channel, n);
-    if (n > 0 && !wait_for_node(channel, n - 1)) return false;
-    // The post must follow that wait. The receiver's neighbours pull from its inbox too, and only
-    // this node's signals show that every rank has finished with the inbox that it will overwrite.
-    if (spans_nodes && n < steps) post(n);
-    if (n > 0) receive(n - 1);
+    if (n == 0) continue;
+    if (!wait_for_node(channel, n - 1)) return false;
+    receive(step(n - 1));
   }
-  channel.advance(steps, steps);
+  channel.advance(steps);
   return true;
-}
-
-// Scatters the channel's tiles. `stage` and `receive` take a ScatterStep.
-template <class Stage, class Receive>
-JAX_EP_DEVICE bool scatter_tiles(Channel& channel, const ChannelTokens& tokens, const Tiling& given,
-                                 Stage stage, Receive receive) {
-  const Tiling tiling = tiling_in_force(channel, given);
-  const auto step = [&](int n) {
-    return ScatterStep{{channel, tokens, tiling.tile(tokens, n), n, n}, tiling.header};
-  };
-  return run_scatter(
-      channel, tiling.size(tokens), [&](int n) { stage(step(n)); },
-      [&](int n) {
-        step(n).post_outboxes([&](int link) { return channel.topology().link[link].is_forwarder; });
-      },
-      [&](int n) { receive(step(n)); });
 }
 
 }  // namespace jax_ep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/protocol/deadline.h"
+#include "csrc/protocol/probe.h"
 
 namespace jax_ep {
 
@@ -16,10 +17,10 @@ struct Signal {
 
   uint64_t word;
 
-  // `count` is the number of steps or messages that the channel has done in this epoch.
-  JAX_EP_DEVICE static Signal of(const Channel& channel, uint64_t count, bool refuses = false) {
-    return {kIsSet | channel.parity() * kOddCall | refuses * kRefuses |
-            count % kCounts << kFingerprintBits | channel.fingerprint()};
+  // `count` is the number of steps or messages that the sender has done in this epoch.
+  JAX_EP_DEVICE static Signal of(uint64_t count, int parity, bool refuses = false) {
+    return {kIsSet | parity * kOddCall | refuses * kRefuses | count % kCounts << kFingerprintBits |
+            Channel::state().fingerprint};
   }
 
   JAX_EP_DEVICE uint64_t fingerprint() const { return word & kFingerprintMask; }
@@ -28,76 +29,71 @@ struct Signal {
   }
   // Whether the sender has come as far as this call, and is in another one or refuses it. A sender
   // that has gone on to the next call has found this rank's fingerprint equal to its own.
-  JAX_EP_DEVICE bool disagrees(const Channel& channel) const {
-    const uint64_t difference = word ^ of(channel, 0).word;
+  JAX_EP_DEVICE bool disagrees(int parity) const {
+    const uint64_t difference = word ^ of(0, parity).word;
     return !(difference & (kIsSet | kOddCall)) && difference & (kRefuses | kFingerprintMask);
   }
 };
 
-// Records a fault, and returns false, if the signal from `peer` disagrees with this rank's call.
-JAX_EP_DEVICE bool check_signal(const Channel& channel, int peer, Signal signal) {
-  if (__builtin_expect(!signal.disagrees(channel), true)) return true;
-  const bool is_passed_on = signal.fingerprint() == channel.fingerprint();
-  record_mismatch(channel, is_passed_on ? Mismatch{channel.flags(channel.own(), peer).mismatch}
-                                        : Mismatch::of(peer, signal.fingerprint()));
-  return false;
+// Records the fault that a signal from `peer` shows, which disagrees with this rank's call. If the
+// peer refuses the call because of a third rank, it has left that mismatch in `passed_on`.
+JAX_EP_DEVICE void record_disagreement(const Channel& channel, int peer, Signal signal,
+                                       const uint64_t& passed_on) {
+  const bool is_passed_on = signal.fingerprint() == channel.state().fingerprint;
+  record_mismatch(channel,
+                  is_passed_on ? Mismatch{passed_on} : Mismatch::of(peer, signal.fingerprint()));
 }
 
-// Calls `use(the flags that this rank writes there)` for each other rank of the node.
-template <class Use>
-JAX_EP_DEVICE void for_each_neighbour(const Channel& channel, Use use) {
+// Returns the flags that this rank writes at its neighbour of that index.
+JAX_EP_DEVICE Flags& flags_at(const Channel& channel, int neighbour) {
   const Topology& topology = channel.topology();
-  block_for(topology.node_size - 1, [&](int i) {
-    use(channel.flags(channel.route(topology.neighbour(i + 1)).buffer, channel.rank()));
-  });
+  return channel.flags(channel.route(topology.neighbour(neighbour)).buffer,
+                       topology.seat_at(neighbour));
+}
+
+// Tells a neighbour that the channel has done so many steps of this phase. One thread calls it.
+JAX_EP_DEVICE void signal_neighbour(const Channel& channel, int neighbour, int steps,
+                                    bool refuses = false) {
+  Probe::before_release();
+  // This release pairs with the acquire in `wait_for_neighbour`.
+  Atomics::store_release(&flags_at(channel, neighbour).step,
+                         Signal::of(channel.steps_before(steps), channel.parity(), refuses).word);
 }
 
 // Tells the node's other ranks that this one has done its part of `step`, and of all earlier steps.
 // The whole block calls it.
 JAX_EP_DEVICE void signal_node(const Channel& channel, int step) {
-  // This barrier orders every thread's reads and writes before the release below.
+  // This barrier orders every thread's reads and writes before the release.
   Block::sync();
-  for_each_neighbour(channel, [&](Flags& flags) {
-    // This release pairs with the acquire in `wait_for_neighbour`.
-    Atomics::store_release(&flags.step, Signal::of(channel, channel.steps_before(step + 1)).word);
-  });
+  block_for(channel.topology().node_size - 1,
+            [&](int i) { signal_neighbour(channel, i + 1, step + 1); });
 }
 
-// Tells the node's other ranks which call this one is in, before it has signalled any step of it.
-// One thread calls it.
-JAX_EP_DEVICE void announce_call(const Channel& channel) {
-  const Topology& topology = channel.topology();
-  JAX_EP_NO_UNROLL
-  for (int i = 1; i < topology.node_size; ++i) {
-    Flags& flags = channel.flags(channel.route(topology.neighbour(i)).buffer, channel.rank());
-    // This is a release because a neighbour may still be waiting for the signal that it replaces.
-    Atomics::store_release(&flags.step, Signal::of(channel, channel.steps_before(0)).word);
-  }
-}
-
-// Waits until `peer` has signalled `step`. One thread calls it. Returns false on a fault.
-JAX_EP_DEVICE bool wait_for_neighbour(const Channel& channel, int peer, int step) {
-  uint64_t* word = &channel.flags(channel.own(), peer).step;
+// Waits until a neighbour has signalled `step`. One thread calls it. Returns false on a fault.
+JAX_EP_DEVICE bool wait_for_neighbour(const Channel& channel, int neighbour, int step) {
+  Flags& flags = channel.flags(channel.own(), neighbour);
   const uint64_t count = channel.steps_before(step + 1);
+  const int peer = channel.topology().neighbour(neighbour);
   Signal signal;
   const auto has_arrived = [&] {
-    // This acquire pairs with the release in `signal_node`.
-    signal = {Atomics::load_acquire(word)};
-    return signal.has_reached(count) || signal.disagrees(channel);
+    // This acquire pairs with the release in `signal_neighbour`.
+    signal = {Atomics::load_acquire(&flags.step)};
+    return signal.has_reached(count) || signal.disagrees(channel.parity());
   };
-  return wait_until(channel, peer, has_arrived, [] {}) && check_signal(channel, peer, signal);
+  if (!wait_until(channel, peer, has_arrived, [] {})) return false;
+  if (__builtin_expect(!signal.disagrees(channel.parity()), true)) return true;
+  record_disagreement(channel, peer, signal, flags.mismatch);
+  return false;
 }
 
 // Waits until the whole node has signalled `step`. The whole block calls it. Returns false on a
 // fault.
 JAX_EP_DEVICE bool wait_for_node(const Channel& channel, int step) {
   if (channel.layout().ranks == 1) return true;
-  const Topology& topology = channel.topology();
   bool ok = true;
   // The first warp may still be in the release of this rank's own signal, so another one polls.
-  block_for_from_middle(topology.node_size - 1, [&](int i) {
-    ok = ok && wait_for_neighbour(channel, topology.neighbour(i + 1), step);
-  });
+  block_for_from_middle(channel.topology().node_size - 1,
+                        [&](int i) { ok = ok && wait_for_neighbour(channel, i + 1, step); });
   // This barrier orders the acquires before whatever the other threads do next.
   return Block::all(ok);
 }

@@ -6,7 +6,7 @@
 namespace jax_ep {
 
 JAX_EP_DEVICE void count_wait(const Channel& channel, int peer, uint64_t start_ns) {
-  if (channel.index() != 0) return;
+  if (channel.index() != 0 || peer == channel.rank()) return;
   Atomics::add(&channel.control().stats.waited_ns[peer], Timer::since(start_ns));
 }
 

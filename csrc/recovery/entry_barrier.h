@@ -11,7 +11,7 @@
 // caller's operand.
 #pragma once
 
-#include "csrc/ops/all_reduce.h"
+#include "csrc/network/maximum.h"
 
 namespace jax_ep {
 
@@ -55,10 +55,8 @@ class EntryBarrier {
 
   // Waits for the other ranks, and sets `result_` to the maximum. Returns false on a fault.
   JAX_EP_DEVICE bool meet() {
-    Channel channel(comm_, 0, call_.fingerprint);
-    const bool has_met = run_call(channel, nullptr, [&] {
+    const bool has_met = find_maximum(comm_, call_, result_, [&] {
       if (Block::thread() == 0) Atomics::store_release(&progress_.entered, number_);
-      return exchange_max(channel, call_.value ? *call_.value : 0, result_);
     });
     if (!has_met) return false;
     const bool some_plan_failed = Block::thread() == 0 && !call_.result && result_ > 0;

@@ -73,4 +73,12 @@ void direct_dispatch(const Comm& comm, const DispatchCall& call, const PlanCall&
 void combine(const Comm& comm, const CombineCall& call, Stream stream);
 void direct_combine(const Comm& comm, const CombineCall& call, Stream stream);
 
+// network_operations.h launches these, whose blocks all run at the same time.
+void count_large_plan(const Comm& comm, const PlanCall& call, Stream stream);
+// Unless `plan.experts` is 0, the call has that plan to make.
+void network_dispatch(const Comm& comm, const DispatchCall& call, const PlanCall& plan,
+                      Stream stream);
+void return_weight_grads(const Comm& comm, const DispatchCall& call, Stream stream);
+void network_combine(const Comm& comm, const CombineCall& call, Stream stream);
+
 }  // namespace jax_ep::backend

@@ -106,7 +106,7 @@ void Endpoint::describe_epoch(const EpochConfig& config, Epoch& epoch) {
   }
   rendezvous_.set_peers(std::move(local_peers));
   auto& transport = transports_[prepared_];
-  if (topology.nodes > 1) {
+  if (layout().spans_nodes()) {
     const backend::Allocation& own = buffers_.own(prepared_);
     transport =
         TransportState::open(own.data, own.bytes, layout().ranks, topology, config.queues, reach);

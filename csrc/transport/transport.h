@@ -39,10 +39,15 @@ struct Transport {
   template <class PutOf>
   JAX_EP_DEVICE static int put_all(Control& control, int channel, int count, PutOf put);
 
+  // Returns where this rank can store to the place in the buffer of `rank` that is `own` in its own
+  // buffer. That is null unless the transport has mapped that rank, as it may on the same machine.
+  JAX_EP_DEVICE static std::byte* mapped(Control& control, int rank, std::byte* own);
+
   // Returns the signal's value, with no promise about its put's data. It is cheap enough to poll.
   JAX_EP_DEVICE static uint64_t peek_signal(uint64_t* signal);
-  // One thread calls this after `peek_signal` has shown a put's signal, which is never 0.
-  JAX_EP_DEVICE static void acquire_signal(uint64_t* signal);
+  // One thread calls this for `count` signals that lie side by side, after `peek_signal` has shown
+  // them all. A signal is never 0.
+  JAX_EP_DEVICE static void acquire_signal(uint64_t* signal, int count = 1);
 };
 
 // What the host keeps for one rank's puts, if the transport needs anything there.

@@ -66,3 +66,19 @@ def test_its_derivatives_with_room_for_all_rows_and_for_none(backend):
     for found, plan in zip(job.run(derivatives, x, ids, weights, rows), plans, strict=True):
         y = oracle.combine(rows, plan, weights)
         job.assert_close(found, [x + y, x + 2 * y, x, oracle.weight_grads(x, rows, plan), x])
+
+
+def test_its_gradients_with_no_tokens(backend):
+    job = Job(backend)
+
+    def gradients(ids, dy, *primals):
+        def total(rows, weights, addend):
+            plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS, capacity=5)
+            return jax_ep.combine(rows, plan, weights, addend=addend)
+
+        y, pull = jax.vjp(total, *primals)
+        return y, *pull(dy)
+
+    x, rows, weights = job.normal(0, 8), job.normal(5, 8), job.normal(0, 2)
+    found = job.run(gradients, job.ids(0, 2, 8), x, rows, weights, x)
+    job.assert_close(found, (x, 0 * rows, weights, x))

@@ -18,7 +18,7 @@ DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 # Calls of so few tokens have kernels of their own.
 FEW = 3
 # Small integers survive a cast with a power of two for a scale.
-FP8 = jax_ep.Fp8(block=32, scale="pow2")
+FP8 = jax_ep.Fp8(block=32, scale="pow2", gradients=True)
 
 
 def every_dispatch(x, weights, plan):
@@ -32,7 +32,10 @@ def every_dispatch(x, weights, plan):
 
 def every_way_to_move_rows(x, rows, weights, plan):
     sums = [jax_ep.combine(rows, plan, weights, wire=wire) for wire in (None, jnp.float32, FP8)]
-    gradients = jax.vjp(lambda r, w: jax_ep.combine(r, plan, w), rows, weights)[1](x)
+    gradients = [
+        jax.vjp(lambda r, w, wire=wire: jax_ep.combine(r, plan, w, wire=wire), rows, weights)[1](x)
+        for wire in (None, FP8)
+    ]
     return *every_dispatch(x, weights, plan), sums, gradients
 
 
@@ -84,9 +87,10 @@ def test_every_kernel_is_exact(native_backend):
                 job.assert_equal(found, oracle.dispatch(cast[0], wanted))
             for found in sums:
                 job.assert_within(found, oracle.combine(cast[1], wanted, weights), 0)
-            for found in (weighted, gradients[0]):
+            for found in (weighted, *(of_rows for of_rows, _ in gradients)):
                 job.assert_within(found, oracle.dispatch(cast[0], wanted, weights).astype(float), 0)
-            job.assert_within(gradients[1], oracle.weight_grads(*cast, wanted), 0)
+            for _, found in gradients:
+                job.assert_within(found, oracle.weight_grads(*cast, wanted), 0)
         few = oracle.plan(ids[:, :FEW], 8, wanted.capacity)
         for dtype, (sent, weighted, summed) in zip(dtypes, direct, strict=True):
             cast = x[:, :FEW].astype(dtype)
@@ -105,11 +109,12 @@ def test_every_kernel_is_exact(native_backend):
         jax_ep.finalize()
 
     if native_backend == "cuda":
-        # Each dtype has three dispatches with arithmetic, and all share the two that copy.
-        kernels = {"dispatch_direct": 3 * len(DTYPES) + 2, "combine_direct": len(DTYPES)}
-        are_used = {"dispatch_direct": is_one_node, "combine_direct": job.size > 1}
-        for kind, count in kernels.items():
-            assert sum(kind in name for name in names) == are_used[kind] * count, names
-        # `init` has run the proof of the links. A rank that is alone needs no entry barrier.
-        unused = 1 + (job.size == 1) + sum(kernels[kind] for kind in kernels if not are_used[kind])
-        assert len(names) == len(kernels_in(module)) - unused, sorted(names)
+        # `init` has run the proof of the links.
+        wanted = {name for name in kernels_in(module) if b"check_links" not in name}
+        if not is_one_node:
+            wanted = {name for name in wanted if re.search(b"_(network|max|entry_barrier)", name)}
+        else:
+            # A rank that is alone needs no entry barrier, and no direct combine.
+            unused = b"_network" + b"|entry_barrier|combine_direct" * (job.size == 1)
+            wanted = {name for name in wanted if not re.search(unused, name)}
+        assert len(names) == len(wanted), sorted(names)

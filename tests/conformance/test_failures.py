@@ -1,6 +1,7 @@
 """A call that cannot succeed ends, gives NaN, and says why."""
 
 import dataclasses
+import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,6 +73,38 @@ def test_ranks_in_different_calls_all_say_so(native_backend, several_ranks):
     y, _ = run_unchecked(job, disagree, *round_trip_inputs(job))
     assert np.isnan(y).all()
     with pytest.raises(jax_ep.Error, match=r"(dispatch|combine) of 12 tokens but rank \d+ is in"):
+        jax_ep.check()
+
+
+@pytest.mark.parametrize("call", ["dispatch", "combine"])
+def test_ranks_with_different_plans_of_equal_shapes_all_say_so(native_backend, several_ranks, call):
+    job = Job(native_backend)
+
+    def disagree(x, ids, _):
+        plans = [jax_ep.plan((ids + i) % 8, num_experts=8, axis_name=AXIS) for i in range(2)]
+        plan = jax.tree.map(functools.partial(jnp.where, lax.axis_index(AXIS) == 0), *plans)
+        return getattr(jax_ep, call)(
+            x if call == "dispatch" else jax_ep.dispatch(x, plans[0]), plan
+        )
+
+    assert np.isnan(run_unchecked(job, disagree, *round_trip_inputs(job))).all()
+    with pytest.raises(jax_ep.Error, match=f"is in {call} of 12 tokens with another plan"):
+        jax_ep.check()
+
+
+def test_ranks_that_make_alike_calls_in_another_order_all_say_so(native_backend, several_ranks):
+    job = Job(native_backend)
+
+    def disagree(x, ids, _):
+        plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
+
+        def both(*tokens):
+            return [jax_ep.dispatch(each, plan) for each in tokens]
+
+        return lax.cond(lax.axis_index(AXIS) == 0, lambda: both(x, -x), lambda: both(-x, x)[::-1])
+
+    assert np.isnan(run_unchecked(job, disagree, *round_trip_inputs(job))).all()
+    with pytest.raises(jax_ep.Error, match="dispatch of 12 tokens at another place in the program"):
         jax_ep.check()
 
 
@@ -209,9 +242,9 @@ def test_a_corrupted_plan_causes_no_stray_access(native_backend):
 
     def corrupted(x, ids, weights):
         plan = jax_ep.plan(ids, num_experts=8, axis_name=AXIS)
-        far = jnp.where(plan._routing.row_of % 2, 2**31 - 1, plan.row_expert.size)
+        far = jnp.where(plan._routing.table % 2, 2**31 - 1, plan.row_expert.size)
         gaps = jnp.zeros_like(plan._routing.gaps) + jnp.int32([-(2**31), 5, 2**31 - 1])
-        routing = plan._routing._replace(row_of=far, rank_of=far[0], gaps=gaps)
+        routing = plan._routing._replace(table=far, rank_of=2**31 - 1 - ids % 2, gaps=gaps)
         plan = dataclasses.replace(plan, _routing=routing)
         return jax_ep.combine(jax_ep.dispatch(x, plan), plan, weights)
 
@@ -235,6 +268,7 @@ def test_a_plan_of_random_numbers_leaves_the_runtime_sound(native_backend):
     for most in (2, 100, 2**31):
         noise = jax.tree.map(lambda a, n=most: job.rng.integers(-n, n, a.shape, np.int32), plan)
         noise._routing.failed[:] = 0  # Or it may pass for a plan that has failed.
+        noise._routing.serial[:] = 0  # Or the ranks would seem to have different plans.
         job.get(function(*job.put((x, weights, noise))))
     job.check_round_trip()
 

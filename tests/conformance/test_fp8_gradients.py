@@ -18,13 +18,11 @@ from tests.support.job import AXIS, Job, from_all, round_trip_inputs, send
 
 
 def assert_sent_cotangents(job, found, dy, plan, weights, fp8):
-    job.assert_same(
-        found, oracle.dispatch(dy, plan, weights, fp8, oracle.cotangent_floor(dy.dtype))
-    )
+    job.assert_same(found, oracle.dispatch(dy, plan, weights, fp8, oracle.COTANGENT_FLOOR))
 
 
 def assert_summed_cotangents(job, found, drows, plan, weights, fp8):
-    nodes, floor = jax_ep.info().num_nodes or 1, oracle.cotangent_floor(drows.dtype)
+    nodes, floor = jax_ep.info().num_nodes or 1, oracle.COTANGENT_FLOOR
     bound = oracle.combine_bound(drows, plan, weights, fp8, None, nodes, floor)
     assert found.dtype == drows.dtype
     job.assert_within(found, oracle.combine(drows, plan, weights), bound)
@@ -32,7 +30,7 @@ def assert_summed_cotangents(job, found, drows, plan, weights, fp8):
 
 def assert_weight_grads(job, found, sent, rows, plan, fp8):
     """Nothing is rounded but what was sent."""
-    arrived = oracle.rounded(sent, fp8, oracle.cotangent_floor(sent.dtype))
+    arrived = oracle.rounded(sent, fp8, oracle.COTANGENT_FLOOR)
     bound = 1e-5 * oracle.weight_grads(np.abs(arrived), np.abs(rows), plan)
     job.assert_within(found, oracle.weight_grads(arrived, rows, plan), bound)
 
@@ -48,7 +46,7 @@ def test_cotangents_of_any_size(backend, halves):
         (jnp.bfloat16, 256, Fp8(gradients=True), 1e-8, True),
         (jnp.bfloat16, 40, Fp8(32, "ue8m0", gradients=True), 1e-14, False),
         (np.float16, 33, Fp8(32, "pow2", gradients=True), 1e-6, True),
-        (np.float32, 72, Fp8(64, gradients=True), 1e18, True),
+        (np.float32, 72, Fp8(64, gradients=True), 1e30, True),
     ][not halves :: 2]
     cases = []
     for dtype, width, _, size, is_weighted in formats:

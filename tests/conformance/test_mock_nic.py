@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ep
-from jax_ep._src.runtime import links
+from jax_ep._src.runtime import links, status
 from tests.support import counts
 from tests.support.job import Job, dense_round_trip, from_all, round_trip, round_trip_inputs
 
@@ -43,11 +43,11 @@ def test_the_nic_gets_the_counted_messages(mock_break, backend, tokens, hidden):
 
     job = Job(backend, max_tokens=tokens, hidden=hidden, top_k=8)
     ids = job.ids(tokens, 8, counts.EXPERTS)
-    before = posted()
+    before, bytes_before = posted(), status.bytes_between_nodes()
     counts.run_calls(job, ids, hidden)
     found = posted() - before
-    puts = counts.counted_puts(ids, hidden, job.local[0], jax_ep.info().num_sms)
-    assert found.tolist() == [len(puts), sum(size for _, size in puts)]
+    messages, _ = counts.counted(tokens, 8, hidden)
+    assert found.tolist() == [messages, status.bytes_between_nodes() - bytes_before]
 
 
 def test_init_names_a_link_that_loses_its_messages(mock_break, backend, monkeypatch):

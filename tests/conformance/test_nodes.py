@@ -76,6 +76,14 @@ def test_groups_that_straddle_nodes_each_in_its_own_way(backend, names):
     job.assert_close(found, both_ways(dense_round_trip, x, ids, weights))
 
 
+def test_a_batch_that_overflows_is_split(backend):
+    """All tokens of all ranks choose the first rank, whose strips so have too many rows for one."""
+    job = Job(backend, min(8, jax.device_count()), max_tokens=100, hidden=8, top_k=8, num_sms=2)
+    ids = job.rng.integers(0, 4, (job.size, 100, 8), dtype=np.int32)
+    for fused in (False, True):
+        job.check_everything(ids, 8, fused=fused, num_experts=4 * job.size)
+
+
 def test_65536_tokens(backend):
     hidden = 512 if backend == "cuda" else 8
     job = Job(backend, min(8, jax.device_count()), max_tokens=65536, hidden=hidden, top_k=2)
@@ -83,7 +91,7 @@ def test_65536_tokens(backend):
 
 
 def test_a_token_crosses_to_a_node_once_each_way(backend):
-    """The rest of what is sent does not depend on the routing, and is small."""
+    """A token takes 64 more bytes for its four keys and weights. The rest is fixed, and small."""
     tokens, hidden, experts = 64, 1024, 4 * jax.device_count()
     job = Job(backend, hidden=hidden, dtype=np.float32, num_sms=2)
     x, _, weights = round_trip_inputs(job, tokens, hidden, top_k=4)
@@ -101,14 +109,14 @@ def test_a_token_crosses_to_a_node_once_each_way(backend):
         for source, token in np.ndindex(job.size, tokens)
     )
     metadata = sent(np.full_like(ids, -1))
-    assert sent(ids) == metadata + 2 * crossings * hidden * 4
+    assert sent(ids) == metadata + crossings * (2 * hidden * 4 + 64)
     pairs = job.size * (jax_ep.info().num_nodes - 1)
     assert 0 < metadata < 0.05 * pairs * 2 * tokens * hidden * 4
 
 
 @pytest.mark.parametrize(("tokens", "returned"), [(1, 4), (9, 1)])
 def test_few_rows_return_one_by_one_and_more_as_a_sum(backend, tokens, returned):
-    """The rows of nine tokens have more than 512 KiB, which is the most for a direct combine."""
+    """The rows of nine tokens have more than 512 KiB, which is the most that go row by row."""
     hidden, experts = 4096, jax.device_count()
     job = Job(backend, max_tokens=tokens, hidden=hidden, dtype=np.float32, num_sms=16)
     x, _, weights = round_trip_inputs(job, tokens, hidden, top_k=4)
@@ -120,16 +128,19 @@ def test_few_rows_return_one_by_one_and_more_as_a_sum(backend, tokens, returned)
         return sum(from_all(status.bytes_between_nodes() - before))
 
     ids = np.zeros((job.size, tokens, 4), np.int32)  # Every choice is for the first rank.
-    crossings = (job.size - backend.ranks_per_node) * tokens * (1 + returned)
-    assert sent(ids) == sent(ids - 1) + crossings * hidden * 4
+    # A token also takes 32 bytes for its keys, and as many for weights that go before the sums.
+    token_bytes = (1 + returned) * hidden * 4 + (32 if returned > 1 else 64)
+    assert sent(ids) == sent(ids - 1) + (job.size - backend.ranks_per_node) * tokens * token_bytes
 
 
 @pytest.mark.parametrize("tokens", [8, 2000])
 def test_calls_of_every_size_use_every_queue_pair(backend, tokens):
-    """On the GPU, NVSHMEM gives channel c the queue pair c modulo their number."""
+    """On the GPU, NVSHMEM gives block b the queue pair b modulo their number."""
     job = Job(backend, max_tokens=2000, queue_pairs=4)
     assert jax_ep.info().queue_pairs == 4
-    job.run(round_trip, *round_trip_inputs(job, tokens))
+    function, inputs = job.jit(round_trip), job.put(round_trip_inputs(job, tokens))
+    for _ in range(8):  # A small call has one message on a link, and the next takes another queue.
+        job.get(function(*inputs))
     for endpoint in registry.connections[0].endpoints:
         by_channel, by_queue = endpoint.traffic()
         shares = [sum(by_channel[queue::4]) for queue in range(4)]

@@ -93,7 +93,11 @@ def test_a_combine_of_few_tokens_has_the_bits_of_the_usual_one(native_backend, t
     found = job.run(lambda rows, *both: [combines(rows, each) for each in both], rows, few, usual)
     for names, direct, summed in zip(uses, *found, strict=True):
         job.assert_combined(direct, rows, wanted, **arguments(few, names))
-        np.testing.assert_array_equal(direct.view(np.uint16), summed[:, :tokens].view(np.uint16))
+        # Across nodes, the rows of a weighted call travel one by one, so no sum is rounded.
+        if jax_ep.info().num_nodes == 1 or "weights" not in names:
+            np.testing.assert_array_equal(
+                direct.view(np.uint16), summed[:, :tokens].view(np.uint16)
+            )
 
     # The bytes show that the two took different paths. They are counted in whole vectors.
     if jax_ep.info().num_nodes == 1:

@@ -1,7 +1,8 @@
 """csrc/ under sanitizers, through the driver in tests/native. Each must also find a planted flaw.
 
-On the GPU the driver stays in one node, since it does not start NVSHMEM. It takes a minute to
-compile there, unless JAX_EP_TEST_DRIVER names one that is built.
+On the GPU the driver stays in one node, since it does not start NVSHMEM; test_emulator.py has the
+kernels that cross nodes. The driver takes a minute to compile there, unless JAX_EP_TEST_DRIVER
+names one that is built.
 """
 
 import os

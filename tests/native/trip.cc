@@ -45,11 +45,21 @@ Trip::Trip(Rank& rank, const Shape& asked, int seed)
   for (const Choice& choice : model_.choices) {
     if (choice.source == rank.index) ids.push_back(choice.expert);
   }
-  plan_.routing = {shape_.tokens,    shape_.top_k,
-                   groups,           shape_.capacity,
-                   shape_.batched,   ints(ranks * ids.size()),
-                   ints(ids.size()), arena_.make<Gap>(groups),
-                   ints(1)};
+  Routing& routing = plan_.routing = {shape_.tokens,
+                                      shape_.top_k,
+                                      groups,
+                                      shape_.capacity,
+                                      shape_.batched,
+                                      ints(ids.size()),
+                                      arena_.make<Gap>(groups),
+                                      ints(1),
+                                      ints(1)};
+  if (is_compact()) {
+    routing.choice_of = ints(shape_.capacity);
+    routing.runs = ints(groups * ranks + 1);
+  } else {
+    routing.row_of = ints(model_.choices.size());
+  }
   plan_.experts = shape_.experts;
   plan_.align = shape_.align;
   plan_.ids = arena_.put(ids);
@@ -64,14 +74,15 @@ Trip::Trip(Rank& rank, const Shape& asked, int seed)
        {&plan_.rows_needed, &plan_.num_dropped, &plan_.num_invalid, &plan_.num_excluded}) {
     *total = ints(1);
   }
-  plan_.scratch = ints(plan_scratch_words(ranks, groups, shape_.tokens, shape_.top_k));
+  plan_.scratch =
+      ints(plan_scratch_words(is_compact(), ranks, shape_.experts, shape_.tokens, shape_.top_k));
   plan_.fingerprint = make_fingerprint({"plan", {{"tokens", shape_.tokens}}});
   plan_.channels = small_plan_channels(rank.layout(), plan_);
 }
 
 void Trip::attach_weights() {
   plan_.weights = arena_.put(weights());
-  plan_.routing.weight_of = arena_.make<float>(model_.choices.size());
+  plan_.routing.weight_of = arena_.make<float>(table_size());
 }
 
 void Trip::plan() {
@@ -81,7 +92,7 @@ void Trip::plan() {
 
 void Trip::check_plan() const {
   if (!is_compared(plan_.num_dropped, sizeof(int32_t))) return;
-  std::vector<int32_t> row_of, rank_of;
+  std::vector<int32_t> row_of, rank_of, choice_of(shape_.capacity, -1);
   int dropped = 0, invalid = 0, excluded = 0;
   const auto row_expert = get(plan_.row_expert, shape_.capacity);
   for (const Choice& choice : model_.choices) {
@@ -90,19 +101,25 @@ void Trip::check_plan() const {
     dropped += is_here && choice.row < 0;
     if (row_of.back() >= 0) {
       expect(row_expert[choice.row] == choice.expert % model_.local_experts, "another row_expert");
+      choice_of[choice.row] = choice.token * shape_.top_k + choice.k;
     }
     if (choice.source != rank_.index) continue;
     rank_of.push_back(choice.rank);
     invalid += choice.expert == shape_.experts;
     excluded += choice.rank >= 0 && choice.rank == rank_.absent;
   }
-  expect_equal(get(plan_.routing.row_of, row_of.size()), row_of, "row_of");
+  if (is_compact()) {
+    expect_equal(get(plan_.routing.choice_of, choice_of.size()), choice_of, "choice_of");
+  } else {
+    expect_equal(get(plan_.routing.row_of, row_of.size()), row_of, "row_of");
+  }
   expect_equal(get(plan_.routing.rank_of, rank_of.size()), rank_of, "rank_of");
   expect_equal(get(plan_.counts, model_.local_experts), model_.counts[rank_.index], "counts");
   expect_equal(get(plan_.num_dropped, 1), {dropped}, "num_dropped");
   expect_equal(get(plan_.num_invalid, 1), {invalid}, "num_invalid");
   expect_equal(get(plan_.num_excluded, 1), {excluded}, "num_excluded");
-  if (!plan_.routing.weight_of) return;
+  // A combine shows whether a compact plan has the right weights.
+  if (!plan_.routing.weight_of || is_compact()) return;
   Floats weight_of;
   for (const Choice& choice : model_.choices) {
     const bool is_lost = choice.source == rank_.absent;
@@ -155,6 +172,7 @@ void Trip::dispatch(Element element, int width, int flags, int fp8_block) {
   if (call.weighted) call.weights = arena.put(weights());
   if (call.wants_weight_grads) {
     call.expert_output = arena.put(make(element, kRow, shape_.capacity, width));
+    if (is_compact()) call.row_values = arena.make<float>(shape_.capacity);
     call.weight_grads = arena.make<float>(shape_.tokens * shape_.top_k);
   }
   run(call, flags);
@@ -195,7 +213,7 @@ void Trip::combine(Element element, int width, int flags, int fp8_block) {
   if (call.weighted) call.weights = arena.put(weights());
   if (flags & kPlannedWeights) call.weight_of = plan_.routing.weight_of;
   call.gathers_weights = call.weighted && !call.weight_of && rank_.options.ranks > 1;
-  if (call.gathers_weights) call.weight_of = arena.make<float>(model_.choices.size());
+  if (call.gathers_weights) call.weight_of = arena.make<float>(table_size());
   if (flags & kWithAddend) call.addend = arena.put(make(element, kAddend, shape_.tokens, width));
   call.y = arena.make<std::byte>(y.size() * size_of(element));
   note_paths(call);
@@ -214,6 +232,7 @@ void Trip::combine(Element element, int width, int flags, int fp8_block) {
 }
 
 void Trip::note_paths(DispatchCall call, int flags) {
+  if (is_compact()) return;
   const PlanCall small = flags & kFused ? plan_ : PlanCall{};
   const Tiling& tiling = call.tiling;
   if (set_direct_tiling(rank_.layout(), call, small)) {
@@ -226,13 +245,14 @@ void Trip::note_paths(DispatchCall call, int flags) {
 }
 
 void Trip::note_paths(CombineCall call) {
+  if (is_compact()) return;
   const bool is_direct = set_direct_tiling(rank_.layout(), call);
   paths_ |= !is_direct ? kUsualCombine : call.tiling.slices > 1 ? kSlicedCombine : kDirectCombine;
 }
 
 void Trip::expect_paths(int paths) {
   const int missing = paths & ~std::exchange(paths_, 0);
-  if (rank_.layout().ranks == 1 || rank_.layout().extent.nodes > 1) return;
+  if (rank_.layout().ranks == 1 || is_compact()) return;
   expect(!missing, "calls that take the paths " + std::to_string(missing));
 }
 
@@ -252,11 +272,22 @@ void Trip::corrupt() {
 
     device::copy(array, values.data(), size * sizeof(int32_t));
   };
-  fill(plan_.routing.row_of, model_.choices.size(), shape_.capacity);
+  if (is_compact()) {
+    fill(plan_.routing.choice_of, shape_.capacity, shape_.tokens * shape_.top_k);
+    fill(plan_.routing.runs, model_.local_experts * rank_.options.ranks + 1, shape_.capacity);
+  } else {
+    fill(plan_.routing.row_of, model_.choices.size(), shape_.capacity);
+  }
   fill(plan_.routing.rank_of, shape_.tokens * shape_.top_k, rank_.options.ranks);
   fill(plan_.routing.gaps, 3 * model_.local_experts, shape_.capacity);
+#ifdef __SANITIZE_THREAD__
+  // Across nodes the blocks run at once, and one would zero the rows that another writes.
+  const std::vector<Gap> none(model_.local_experts);
+  if (is_compact()) device::copy(plan_.routing.gaps, none.data(), none.size() * sizeof(Gap));
+#endif
   const int32_t has_failed = 0;  // A failed plan would move nothing.
   device::copy(plan_.routing.failed, &has_failed, sizeof(has_failed));
+  device::copy(plan_.routing.serial, &has_failed, sizeof(has_failed));
   outcome = Outcome::kAny;
 }
 

@@ -61,6 +61,8 @@ class Trip {
   using Bytes = std::vector<std::byte>;
   using Floats = std::vector<float>;
 
+  bool is_compact() const { return rank_.layout().spans_nodes(); }
+  int64_t table_size() const { return is_compact() ? shape_.capacity : model_.choices.size(); }
   DispatchCall begin_dispatch(Element element, int flags) const;
   void add_leaf(DispatchCall& call, Arena& arena, int64_t row_bytes) const;
   void run(DispatchCall& call, int flags);

@@ -20,9 +20,5 @@ def test_cotangents_travel_beside_the_mirrored_work(lower):  # noqa: F811
     forward = {"send": "first", "sum": "second"}
     wanted = {start + end: {work + end} for start, work in forward.items() for end in ("", "'")}
     assert program.regions == wanted
-    # The rows' weights and the cotangents are both in flight; the weights' gradients then go home.
-    assert program.each_region[2:4] == [["second"] * 2] * 2
-    assert program.targets[5:] == [
-        *("dispatch_start", "dispatch_start", "done", "done", "dispatch_joined"),
-        *("combine_start", "done"),
-    ]
+    # The cotangents, their weights and the weights' gradients travel in one call.
+    assert program.targets[5:] == ["dispatch_start", "done", "combine_start", "done"]

@@ -1,4 +1,4 @@
-"""Checks the model of the protocol, tests/protocol/protocol.pml, exhaustively with Spin."""
+"""Checks the models of the protocol, node.pml and network.pml, exhaustively with Spin."""
 
 import os
 import pathlib
@@ -8,28 +8,32 @@ import subprocess
 
 import pytest
 
-MODEL = pathlib.Path(__file__).parent / "protocol.pml"
+FOLDER = pathlib.Path(__file__).parent
 
-# Short calls reuse a parity's areas soonest, and 5 tiles wrap both rings by themselves.
-KINDS = (
+# Short calls reuse a parity's areas soonest, and long ones wrap the rings by themselves.
+KINDS_IN_ONE_NODE = (
     "LARGE_PLAN + 1",
     "PULLED + WITH_GRADS + 1",
     "PULLED + 1",
     "PULLED + WITH_GRADS + 5",
-    "COMBINE + 1",
-    "COMBINE + ONE_STEP + 1",
-    "COMBINE + MIXED + 1",
-    "COMBINE + 5",
-    "COMBINE + WEIGHTED + SPLIT + 2",
+    "PUSHED + 1",
+    "PUSHED + 5",
+    "PUSHED + WEIGHTED + 2",
 )
-KINDS_IN_ONE_NODE = ("PUSHED + 1",)
+KINDS_ACROSS_NODES = (
+    "DISPATCH + 1",
+    "DISPATCH + ONE_BLOCK + 1",
+    "DISPATCH + 2 * WINDOW + 2",
+    "COMBINE + ONE_BLOCK + 1",
+    "COMBINE + 2 * WINDOW + 2",
+)
 
-# Each case gives the sizes of its nodes.
-CASES = ("3", "4", "2+1", "1+1+1", "2+2", "3+1", "2+1+1")
+# Each case gives the sizes of its nodes, and if there are several, its blocks and its window.
+CASES = ("3", "4", "2+1 2 1", "1+1 2 2", "1+1+1 1 2", "2+2 1 2", "3+1 1 1", "2+1+1 1 1")
 
 
 def every_pair(kinds):
-    """Returns a program in which each kind follows each, and lies between two large plans."""
+    """Returns a program in which each kind follows each."""
     program = []
     for index, kind in enumerate(kinds):
         program.append(kind)
@@ -39,18 +43,20 @@ def every_pair(kinds):
 
 
 def source(case):
-    sizes = [int(size) for size in case.split("+")]
+    nodes, *numbers = case.split()
+    sizes = [int(size) for size in nodes.split("+")]
     node_of = [node for node, size in enumerate(sizes) for _ in range(size)]
-    program = every_pair(KINDS if len(sizes) > 1 else KINDS + KINDS_IN_ONE_NODE)
+    program = every_pair(KINDS_ACROSS_NODES if numbers else KINDS_IN_ONE_NODE)
     defines = {
         "RANKS": len(node_of),
         "NODES": len(sizes),
         "NODE_OF": ", ".join(map(str, node_of)),
         "CALLS": len(program),
         "PROGRAM": "; ".join(f"program[{index}] = {call}" for index, call in enumerate(program)),
-    }
+    } | dict(zip(["BLOCKS", "WINDOW"], numbers, strict=False))
+    model = FOLDER / ("network.pml" if numbers else "node.pml")
     lines = [f"#define {name} {value}" for name, value in defines.items()]
-    return "\n".join([*lines, f'#include "{MODEL}"', ""])
+    return "\n".join([*lines, f'#include "{model}"', ""])
 
 
 @pytest.fixture
@@ -94,26 +100,27 @@ def test_the_protocol_has_no_race_or_deadlock(search, nodes):
 @pytest.mark.parametrize(
     ("mutant", "nodes"),
     [
-        ("SIGNAL_BEFORE_DATA", "2+1"),
         ("ONE_NODE_SLOT_FEWER", "3"),
-        ("ONE_NODE_SLOT_FEWER", "2+1"),
-        ("ONE_LINK_SLOT_FEWER", "2+1"),
-        ("ONE_SIGNAL_WORD", "2+1"),
-        ("SCATTER_WITHOUT_CREDIT", "2+1"),
-        ("COMBINE_WITHOUT_CREDIT", "2+1"),
-        ("CREDIT_WITHOUT_NODE", "2+2"),
         ("NO_PARITY", "3"),
-        ("NO_PARITY", "2+1"),
+        ("SIGNAL_BEFORE_DATA", "2+1 2 1"),
+        ("ONE_NODE_SLOT_FEWER", "2+1 2 1"),
+        ("TWO_LINK_SLOTS_FEWER", "2+1 2 1"),
+        ("TWO_LINK_SLOTS_FEWER", "2+2 1 2"),
+        ("ONE_SIGNAL_WORD", "2+1 2 1"),
+        ("SEND_WITHOUT_CREDIT", "2+1 2 1"),
+        ("POST_WITHOUT_BLOCKS", "2+1 2 1"),
+        ("RECEIVE_WITHOUT_BLOCKS", "2+1 2 1"),
+        ("PULL_WITHOUT_NODE", "2+1 2 1"),
     ],
 )
 def test_a_weakened_protocol_is_caught(search, mutant, nodes):
     report = search(nodes, mutant)
     print(report)
-    assert re.search(r"assertion violated (sees_its_data|sees_its_signal|source_is_intact)", report)
+    assert re.search(r"assertion violated (sees_its_|source_is_intact|finds_its_count)", report)
 
 
 @pytest.mark.parametrize("limit", [{"depth": 50}, {"megabytes": 28}], ids=["depth", "memory"])
 def test_a_search_that_is_cut_off_is_no_proof(search, limit):
-    report = search("2+1", **limit)
+    report = search("2+1 2 1", **limit)
     assert "errors: 0" in report
     assert not is_proof(report)

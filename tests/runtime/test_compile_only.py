@@ -55,7 +55,7 @@ def test_a_job_of_256_gpus_is_lowered_with_no_gpu_and_no_memory():
         ((32, 8), {}, "cuda", 64, 1, None),
         ((1, 16), {}, "nvshmem", 32, 2, 2),
         # Across many nodes the layout takes fewer SMs, so that its messages stay large.
-        ((1, 256), {}, "nvshmem", 11, 32, 2),
+        ((1, 256), {}, "nvshmem", 32, 32, 2),
         ((1, 8), {"ranks_per_node": 4, "num_sms": 20, "queue_pairs": 4}, "nvshmem", 20, 2, 4),
         ((1, 72), {"ranks_per_node": 72}, "nvshmem", 64, 1, None),
     ],

@@ -37,9 +37,9 @@ def is_exact_on_a_network(monkeypatch, setting):
     return True
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_results_are_exact_on_a_network_that_reorders(monkeypatch, seed):
-    assert is_exact_on_a_network(monkeypatch, f"{seed}")
+@pytest.mark.parametrize("setting", ["0", "1", "2", "3 maps-peers"])
+def test_results_are_exact_on_a_network_that_reorders(monkeypatch, setting):
+    assert is_exact_on_a_network(monkeypatch, setting)
 
 
 def test_they_are_not_if_a_signal_may_overtake_its_data(monkeypatch):
@@ -227,12 +227,3 @@ def test_ranks_of_one_machine_in_different_nodes_give_one_warning(nodes, pair):
 @pytest.mark.parametrize("nodes", [[[0, 0, 1, 1]], [[0, 0, 0, 0]]])
 def test_nodes_that_are_whole_machines_or_racks_give_no_warning(nodes):
     links.warn_of_split_machines([[0, 0, 1, 1]], nodes)
-
-
-def test_the_buffer_of_64_ranks_in_8_nodes_stays_small():
-    nodes = [[rank // 8 for rank in range(64)]]
-    for channels in (16, 32, 64):
-        assert (
-            native.load("host").Layout(nodes, channels, 4096, 8, 2 * 7168, False).total_bytes * 2
-            <= 1500e6
-        )

@@ -87,8 +87,7 @@ def test_is_initialized_follows_init_and_finalize(backend):
 
 def test_the_largest_timeout_and_the_most_queue_pairs_work():
     Job("host", 2, timeout=sys.float_info.max, ranks_per_node=1, queue_pairs=256).check_round_trip()
-    # Each channel uses one, and across nodes a layout has at most 128 channels.
-    assert jax_ep.info().queue_pairs == 128
+    assert jax_ep.info().queue_pairs == 256
 
 
 def test_stats_takes_the_current_mesh_where_several_have_the_axis():

@@ -1,41 +1,32 @@
-"""The calls that the projection counts, both as a job runs them and as they are counted."""
+"""The calls whose messages `jax-ep doctor` counts, as a job runs them and as they are counted."""
 
 import jax.numpy as jnp
 
 import jax_ep
-from jax_ep._src.ops import api, operands
-from jax_ep._src.ops.pending import unpack
+from jax_ep._src.common import native
 from jax_ep._src.runtime import registry, status
-from jax_ep._src.tools.doctor import messages
 from tests.support.job import AXIS
 
 EXPERTS = 256
 
 
 def run_calls(job, ids, hidden):
-    capacity = messages.capacity(*ids.shape[1:])
-    options = {"num_experts": EXPERTS, "capacity": capacity}
-
-    def as_in_moe(x, ids, weights):
-        """`moe` itself would choose another capacity."""
-        group = registry.current_group("the test", AXIS)
-        ids, spec = operands.ids_and_spec(ids, group, EXPERTS, capacity, 1, None)
-        rows, plan = api.send_with_ids(x, ids, group, spec, None, None, later_weights=weights)
-        return unpack(api.begin_combine(rows, plan, weights, True, None, None, False, True))
+    """`moe` makes a dispatch and a combine, first in bfloat16 and then in FP8."""
 
     def calls(ids):
         x = jnp.zeros_like(ids, jnp.bfloat16, shape=(len(ids), hidden))
-        weights = ids.astype(jnp.float32)
-        rows, plan = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, **options)
-        fp8, _ = jax_ep.plan_and_dispatch(x, ids, axis_name=AXIS, quantize=jax_ep.Fp8(), **options)
-        y = jax_ep.combine(rows, plan, weights)
-        return fp8.scales[0], y[0], as_in_moe(y, ids, weights)[0]
+        params = jnp.zeros_like(x, shape=(EXPERTS // job.size, 1))
+        for wire in (None, jax_ep.Fp8()):
+            options = {"axis_name": AXIS, "capacity_factor": job.size, "wire": wire}
+            x = jax_ep.moe(lambda _, rows, plan: rows, params, x, ids, 1.0 * ids, **options)
+        return x[0]
 
     job.run(calls, ids)
 
 
-def counted_puts(ids, hidden, rank, channels):
-    """The channel and the bytes of each put that one rank of the running job should make."""
-    sizes = {"channels": channels, "experts": EXPERTS, "hidden": hidden}
-    traces = messages.record(ids, status.nodes_of_ranks(), rank=rank, **sizes).traces.values()
-    return [(channel, size) for trace in traces for channel, (size, _) in messages.sent(trace)]
+def counted(tokens, top_k, hidden):
+    """The messages and the mean bytes that a rank of the running job should send in those calls."""
+    sizes = (registry.connections[0].channels, tokens, top_k, 2 * hidden, False)
+    layout = native.limits().Layout([status.nodes_of_ranks()], *sizes)
+    calls = layout.count_traffic(EXPERTS, hidden)
+    return sum(call.messages for call in calls), sum(call.bytes for call in calls)

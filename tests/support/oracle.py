@@ -19,6 +19,7 @@ FIELDS = (
 )
 # A block's largest value counts as at least this.
 FLOOR = 1e-4
+COTANGENT_FLOOR = FLOOR * 2.0**-48
 
 
 @dataclasses.dataclass
@@ -156,10 +157,6 @@ def lay_out(scales, fp8):
         filler = np.full((*scales.shape[:-1], -scales.shape[-1] % 4), 127, np.uint8)
         scales = np.ascontiguousarray(np.concatenate([exponents, filler], -1)).view("<i4")
     return scales if fp8.layout == "row" else scales.swapaxes(-1, -2)
-
-
-def cotangent_floor(dtype):
-    return FLOOR if dtype == np.float16 else FLOOR * 2.0**-48
 
 
 @np.errstate(all="ignore")

@@ -145,34 +145,18 @@ def test_sizes_that_init_would_refuse_are_refused(doctor, words, message):
     assert message in doctor(*words, status=2)[1]
 
 
-def test_a_job_across_nodes_is_counted_and_projected_for_an_h100(doctor):
+def test_a_job_across_nodes_is_counted_for_an_h100(doctor):
     output, _ = doctor("-n", 64, "--ranks-per-node", 8, "--max-tokens", 128)
-    assert "H100 80GB HBM3 on 18 SMs, uniform routing over 256 experts" in output
-    calls = "dispatch FP8 dispatch combine moe dispatch moe combine"
-    assert f"{calls}\n messages a rank 126 126 252 126 126\n" in output
-    assert "posts in a row 1 1 2 1 1\n latencies in a row 1 1 2 1 1\n" in output
-    lines = re.search(r"projected us (.*)\n.* double (.*)", output).groups()
-    cells = ["{1}/{4}/{2}".format(*line.split()) for line in lines]
-    page = (commands.ROOT / "docs/projection.md").read_text()
-    assert "| 128 | 64 | {} | {} |".format(*cells) in page
-    assert "projected" not in doctor("-n", 64)[0]
+    assert "H100 80GB HBM3 on 32 SMs, uniform routing over 256 experts" in output
+    assert "dispatch combine FP8 dispatch FP8 combine\n messages a rank 28 28 28 28\n" in output
+    # A token goes to 4.6 of the 7 other nodes, and has 14,336 bytes.
+    assert "us at 45 GB/s 189 188 98 97\n" in output
+    assert "messages a rank" not in doctor("-n", 64)[0]
 
 
-@pytest.mark.parametrize(
-    ("words", "reason"),
-    [
-        (["-n", 12], "nodes of one size"),
-        (["-n", 16, "--experts", 24], "multiple of the ranks"),
-        (["-n", 512, "--max-tokens", 2**14], "67,108,864, over"),
-    ],
-)
-def test_a_job_that_the_model_does_not_cover_is_told_why(doctor, words, reason):
-    assert re.search(f"projection none: .*{reason}", doctor(*words, "--ranks-per-node", 8)[0])
-
-
-def test_a_job_across_nodes_needs_the_counting_module(doctor, monkeypatch):
-    import_as(monkeypatch, _jax_ep_counting=missing("_jax_ep_counting"))
-    assert "counting module did not load" in doctor("-n", 2, "--ranks-per-node", 1, status=1)[1]
+def test_so_is_a_job_of_unequal_nodes_and_experts(doctor):
+    words = ["-n", 12, "--ranks-per-node", 8, "--experts", 20, "--max-tokens", 1]
+    assert re.search(r"over 20 experts.*messages a rank( 2){4}\n", doctor(*words)[0], re.S)
 
 
 def test_it_lists_the_gpus_and_which_map_each_other(doctor, with_gpus, monkeypatch):

@@ -1,4 +1,4 @@
-# Builds the kernels once for each version of NVSHMEM, as modules such as _jax_ep_nvshmem_3_4_5.
+# Builds the kernels that cross nodes once for each version of NVSHMEM, as modules such as _jax_ep_nvshmem_3_4_5.
 # NVSHMEM's device code is linked into them, and it works only with a host library of its own
 # version: 3.4.5 and 3.5.19, for example, lay out IBGDA's queue pairs differently.
 #
@@ -30,11 +30,11 @@ foreach(root IN LISTS roots)
     endforeach()
   endforeach()
 
-  add_native_module(${name} cuda nvshmem)
+  add_native_module(${name} cuda nvshmem csrc/cuda/checks.cu csrc/cuda/network/*.cu)
   set_target_properties(_jax_ep_${name} PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
   target_compile_definitions(_jax_ep_${name} PRIVATE JAX_EP_HAS_HEAP)
   target_include_directories(_jax_ep_${name} SYSTEM PRIVATE "${root}/include")
-  target_link_libraries(_jax_ep_${name} PRIVATE "${root}/lib/libnvshmem_device.a"
+  target_link_libraries(_jax_ep_${name} PRIVATE node_kernels "${root}/lib/libnvshmem_device.a"
                         "${root}/lib/libnvshmem_host.so.3")
   # The module holds NVSHMEM's device code, so the licence travels with it.
   file(GLOB licence "${root}/../../nvidia_nvshmem_*.dist-info/licenses/L*")

@@ -18,10 +18,16 @@ int Transport::put_all(Control& control, int channel, int count, PutOf put) {
   return stray;
 }
 
+inline std::byte* Transport::mapped(Control& control, int rank, std::byte* own) {
+  return static_cast<SimulatedNetwork*>(control.epoch.transport)->mapped(rank, own);
+}
+
 inline uint64_t Transport::peek_signal(uint64_t* signal) {
   return __atomic_load_n(signal, __ATOMIC_RELAXED);
 }
 
-inline void Transport::acquire_signal(uint64_t* signal) { Atomics::load_acquire(signal); }
+inline void Transport::acquire_signal(uint64_t* signal, int count) {
+  for (int i = 0; i < count; ++i) Atomics::load_acquire(signal + i);
+}
 
 }  // namespace jax_ep

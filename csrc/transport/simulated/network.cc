@@ -38,6 +38,10 @@ SimulatedNetwork::Clock::time_point SimulatedNetwork::random_time() {
   return Clock::now() + std::chrono::microseconds(random_() % most_microseconds);
 }
 
+std::byte* SimulatedNetwork::mapped(int rank, std::byte* own) const {
+  return flaw_ == "maps-peers" ? buffers_.at(rank) + (own - own_) : nullptr;
+}
+
 bool SimulatedNetwork::start(int channel, Put put) {
   if (put.bytes == 0) put.source = put.target = own_;
   auto [to, target, source, bytes, word, increase] = put;

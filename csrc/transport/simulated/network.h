@@ -5,7 +5,8 @@
 //
 // Tests steer it with _JAX_EP_TEST_NETWORK, which holds a seed and then an optional flaw: "7", "7
 // bare-signals" (a signal does not wait for its data), "7 stray-sources", "7 loses-puts FROM TO" or
-// "7 loses-data FROM TO" (only the signals arrive).
+// "7 loses-data FROM TO" (only the signals arrive). With "7 maps-peers", ranks store straight to
+// each other's inboxes.
 //
 // If _JAX_EP_TEST_NETWORK_LOG names a folder, each rank lists its puts there in a file named by its
 // number, with the channel and the bytes of one put on each line.
@@ -30,6 +31,7 @@ class SimulatedNetwork final : public TransportState {
                    int queues);
   ~SimulatedNetwork() override;
 
+  std::byte* mapped(int rank, std::byte* own) const;
   // False if the source is not in the symmetric buffer, where a NIC could not read it.
   bool start(int channel, Put put);
 

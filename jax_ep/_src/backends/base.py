@@ -16,19 +16,31 @@ FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 
 class Routing(NamedTuple):
-    """The arrays of a plan that dispatch and combine read."""
+    """The arrays of a plan that dispatch and combine read. One that a plan does not use is `[1]`.
 
-    row_of: Array  # [R, T, K]: this rank's row for each choice of each rank, or -1.
+    In one node a plan is dense: its `table` is `[R, T, K]`, with this rank's row for each choice of
+    each rank, or -1. If the group spans nodes it is compact: its `table` is `[C]`, with each row's
+    choice as an index in its source's `[T, K]` arrays, or -1.
+    """
+
     rank_of: Array  # [T, K]: the rank that each of this rank's choices is for, or -1.
     gaps: Array  # [L, 3]: where a group's padding begins and ends, and where its tail ends.
     failed: Array  # [1]: not 0 if planning has failed.
-    # [R, T, K]: the bits of each rank's float32 router weights, if they travelled with the ids.
-    # Otherwise it is [1], and no call reads it.
+    serial: Array  # [1]: the number of the call that made the plan, which all ranks share.
+    table: Array
+    # [L * R + 1], if compact: where each run begins, which is one expert's rows from one source.
+    runs: Array
+    # The bits of the float32 router weights, if they travelled with the ids. They are [R, T, K] if
+    # the plan is dense, and [C, 1] if it is compact.
     weight_of: Array
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weight_of.ndim > 1
 
     def without_weights(self) -> "Routing":
         """For calls that do not read them, which under `vmap` then need not be batched for them."""
-        return self._replace(weight_of=self.failed) if self.weight_of.ndim > 1 else self
+        return self._replace(weight_of=self.failed) if self.has_weights else self
 
 
 class PlanArrays(NamedTuple):
@@ -68,25 +80,28 @@ class PlanSpec:
     # Each local expert has an equal slab of the capacity.
     batched: bool
     # The ids are `[2, T, K]`, with the bits of the router weights as their second half. The native
-    # backends take that only for a small plan.
+    # backends take that only for a small plan, or a compact one.
     has_weights: bool = False
 
     def local_experts(self, ranks: int) -> int:
         return -(-self.experts // ranks)
 
-    def types(self, ranks: int, tokens: int, top_k: int) -> list[Any]:
+    def types(self, group: Group, tokens: int, top_k: int) -> list[Any]:
         """The shape and dtype of each array of a plan, flattened."""
 
         def ints(*shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, jnp.int32)
 
-        local = self.local_experts(ranks)
+        local, dense = self.local_experts(group.ranks), ints(group.ranks, tokens, top_k)
+        weights = ints(self.capacity, 1) if group.spans_nodes else dense
         routing = Routing(
-            row_of=ints(ranks, tokens, top_k),
             rank_of=ints(tokens, top_k),
             gaps=ints(local, 3),
             failed=ints(1),
-            weight_of=ints(ranks, tokens, top_k) if self.has_weights else ints(1),
+            serial=ints(1),
+            table=ints(self.capacity) if group.spans_nodes else dense,
+            runs=ints(local * group.ranks + 1 if group.spans_nodes else 1),
+            weight_of=weights if self.has_weights else ints(1),
         )
         return PlanArrays(
             routing,
@@ -117,12 +132,16 @@ class MoveSpec:
     overlap: bool = False
     # Combine's weights are those that travelled with the plan's ids, so it need not send them.
     has_planned_weights: bool = False
-    # Several ranks may have a row for the same choice, as in layer/copies.py.
+    # Several ranks may have a row for the same choice, as in ops/row_sums.py. The routing is then
+    # dense in any group.
     shares_choices: bool = False
-    # Backends ignore the last two fields. This is the format in which cotangents travel, if any.
-    gradient_fp8: Fp8 | None = None
-    # The call sends cotangents in that format; see primitives/cotangents.py.
+    # The call sends cotangents in FP8, which get smaller scales than other values.
     is_backward: bool = False
+    # Backends ignore this. It is the format in which the call's cotangents travel, if any.
+    gradient_fp8: Fp8 | None = None
+
+    def is_compact(self, group: Group) -> bool:
+        return group.spans_nodes and not self.shares_choices
 
     def with_fp8(self, fp8: Fp8 | None) -> "MoveSpec":
         """The same call with its data in that format, or uncompressed."""
@@ -164,8 +183,8 @@ class Backend(Protocol):
         The gradient for `(t, k)` is the dot product of `x[t]` and that choice's row of
         `expert_output`. With an `expert_output` and no weights, no rows are returned.
 
-        Weights, `expert_output` and FP8 each need a single leaf. FP8 never comes with
-        `expert_output`, and `quantize` never comes with weights.
+        Weights, `expert_output` and FP8 each need a single leaf. `quantize` never comes with the
+        first two.
         """
 
     def combine(
@@ -178,8 +197,8 @@ class Backend(Protocol):
     ) -> Array:
         """Returns the weighted sums of the tokens' rows, `[T, H]`.
 
-        Only `row_of` decides what is summed, and a row may serve several tokens. layer/copies.py
-        relies on both.
+        With `shares_choices`, only the table decides what is summed, and a row may serve several
+        tokens.
         """
 
     def plan_and_dispatch(

@@ -9,24 +9,23 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from jax_ep._src.backends import cuda_calls
-from jax_ep._src.backends.base import Array, MoveSpec, PlanArrays, PlanSpec, Routing, split_plan
+from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing, split_plan
 from jax_ep._src.common import native
 from jax_ep._src.common.group import Group
 
 
 class FfiBackend:
-    def __init__(self, group: Group, token: Any) -> None:
+    def __init__(self, group: Group, token: Any, site: int) -> None:
+        """`site` tells the call from the others in its program. Ranks compare it."""
         self.group = group
         self.token = token
+        self._site = site
 
     def max(self, value: Array) -> Array:
         return self._call("max", [value], [ShapeDtypeStruct((1,), jnp.int32)], {})[0]
 
     def plan(self, ids: Array, spec: PlanSpec) -> Sequence[Array]:
-        results = self._call(
-            "plan", [ids, self._position()], self._plan_types(ids, spec), vars(spec)
-        )
-        return _finished(split_plan(results)[0], spec)
+        return self._plan_with("plan", ids, spec, [], [], {})
 
     def dispatch(
         self,
@@ -38,11 +37,14 @@ class FfiBackend:
     ) -> Sequence[Array]:
         types = _row_types(leaves, spec) if weights is not None or expert_output is None else []
         if expert_output is not None:
-            types.append(ShapeDtypeStruct(routing.row_of.shape[1:], jnp.float32))
+            types.append(ShapeDtypeStruct(routing.rank_of.shape, jnp.float32))
+        # Across nodes, the call keeps each row's dot product in this scratch memory.
+        needs_scratch = expert_output is not None and self.group.spans_nodes
+        scratch = [ShapeDtypeStruct(routing.table.shape, jnp.float32)] * needs_scratch
         attributes = _dispatch_attributes(leaves, weights, expert_output, spec)
-        return self._call(
-            "dispatch", [*routing, *leaves, weights, expert_output], types, attributes
-        )
+        operands = [*leaves, weights, expert_output]
+        results = self._move("dispatch", routing, spec, operands, types + scratch, attributes)
+        return results[: len(types)]
 
     def combine(
         self,
@@ -52,13 +54,13 @@ class FfiBackend:
         addend: Array | None,
         spec: MoveSpec,
     ) -> Array:
-        types = [ShapeDtypeStruct((routing.row_of.shape[1], rows.shape[1]), rows.dtype)]
+        types = [ShapeDtypeStruct((len(routing.rank_of), rows.shape[1]), rows.dtype)]
         if weights is not None and self.group.ranks > 1 and not spec.has_planned_weights:
-            # The call gathers every rank's weights into this scratch memory.
-            types.append(ShapeDtypeStruct(routing.row_of.shape, jnp.float32))
+            # The call gathers the weights of the table's entries into this scratch memory.
+            types.append(ShapeDtypeStruct(routing.table.shape, jnp.float32))
         flags = {"weighted": weights is not None, "has_addend": addend is not None}
         attributes = _attributes(spec) | flags
-        return self._call("combine", [*routing, rows, weights, addend], types, attributes)[0]
+        return self._move("combine", routing, spec, [rows, weights, addend], types, attributes)[0]
 
     def plan_and_dispatch(
         self,
@@ -68,30 +70,60 @@ class FfiBackend:
         plan: PlanSpec,
         move: MoveSpec,
     ) -> Sequence[Array]:
-        results = self._call(
-            "plan_and_dispatch",
-            [ids, self._position(), *leaves, weights],
-            [*self._plan_types(ids, plan), *_row_types(leaves, move)],
-            vars(plan) | _dispatch_attributes(leaves, weights, None, move),
+        attributes = _dispatch_attributes(leaves, weights, None, move)
+        rows = _row_types(leaves, move)
+        return self._plan_with("plan_and_dispatch", ids, plan, [*leaves, weights], rows, attributes)
+
+    def _plan_with(
+        self,
+        name: str,
+        ids: Array,
+        spec: PlanSpec,
+        operands: list[Array | None],
+        types: list[Any],
+        attributes: dict[str, int],
+    ) -> list[Array]:
+        """Makes a call that plans. Returns the flattened plan, and then results of those types."""
+        group, shape = self.group, ids.shape[-2:]
+        plan = split_plan(spec.types(group, *shape))[0]
+        form = {"is_compact": group.spans_nodes, "has_weights": spec.has_weights}
+        used = _used_fields(**form)
+        words = native.limits().plan_scratch_words(
+            group.spans_nodes, group.ranks, spec.experts, *shape
         )
-        arrays, (_scratch, *rows) = split_plan(results)
-        return [*_finished(arrays, plan), *rows]
+        # Planning compares the device's place in the program's mesh with `init`'s.
+        position = lax.axis_index(tuple(axis for axis, _ in group.mesh_shape))
+        made = [*(getattr(plan.routing, field) for field in used), *plan[1:]]
+        results = self._call(
+            name,
+            [ids, position, *operands],
+            [*made, ShapeDtypeStruct((words,), jnp.int32), *types],
+            {"shares_choices": False} | vars(spec) | form | attributes,
+        )
+        unused = dict.fromkeys(Routing._fields, jnp.zeros(1, jnp.int32))
+        routing = Routing(**unused | dict(zip(used, results, strict=False)))
+        return [*routing, *results[len(used) : len(made)], *results[len(made) + 1 :]]
 
-    def _position(self) -> Array:
-        """The device's place in the program's mesh, which planning compares with `init`'s."""
-        return lax.axis_index(tuple(name for name, _ in self.group.mesh_shape))
-
-    def _plan_types(self, ids: Array, spec: PlanSpec) -> list[ShapeDtypeStruct]:
-        """A plan's arrays, and scratch memory."""
-        ranks, shape = self.group.ranks, ids.shape[-2:]
-        scratch = native.limits().plan_scratch_words(ranks, spec.local_experts(ranks), *shape)
-        return [*spec.types(ranks, *shape), ShapeDtypeStruct((scratch,), jnp.int32)]
+    def _move(
+        self,
+        name: str,
+        routing: Routing,
+        spec: MoveSpec,
+        operands: list[Array | None],
+        types: list[Any],
+        attributes: dict[str, int],
+    ) -> Sequence[Array]:
+        """Makes a call that takes a plan."""
+        form = {"is_compact": spec.is_compact(self.group), "has_weights": routing.has_weights}
+        used = [getattr(routing, field) for field in _used_fields(**form)]
+        return self._call(name, [*used, *operands], types, attributes | form)
 
     def _call(
         self, name: str, operands: list[Array | None], types: list[Any], attributes: dict[str, int]
     ) -> Sequence[Array]:
         given = [operand for operand in operands if operand is not None]
-        numbers = {k: np.int64(v) for k, v in (attributes | {"group": self.group.key}).items()}
+        attributes = attributes | {"group": self.group.key, "site": self._site}
+        numbers = {key: np.int64(value) for key, value in attributes.items()}
         if self.group.backend == "cuda":
             overlap = bool(numbers.pop("overlap", False))
             return cuda_calls.call(self.group, name, given, types, numbers, overlap)
@@ -106,12 +138,10 @@ def _lower_on_host(ctx: Any, *operands: Any, target: str, numbers: Any, **_: Any
     return jax.ffi.ffi_lowering(target)(ctx, *operands, **dict(numbers))
 
 
-def _finished(plan: PlanArrays, spec: PlanSpec) -> list[Array]:
-    """The flattened plan. The kernels leave `weight_of` unwritten if there are no weights."""
-    if spec.has_weights:
-        return plan.flat()
-    zero = jnp.zeros_like(plan.routing.weight_of)
-    return plan._replace(routing=plan.routing._replace(weight_of=zero)).flat()
+def _used_fields(is_compact: bool, has_weights: bool) -> list[str]:
+    """The fields of a `Routing` that the kernels read and write."""
+    is_used = {"runs": is_compact, "weight_of": has_weights}
+    return [field for field in Routing._fields if is_used.get(field, True)]
 
 
 def _row_types(leaves: Sequence[Array], spec: MoveSpec) -> list[ShapeDtypeStruct]:
@@ -119,7 +149,7 @@ def _row_types(leaves: Sequence[Array], spec: MoveSpec) -> list[ShapeDtypeStruct
 
 
 def _attributes(spec: MoveSpec) -> dict[str, int]:
-    return {k: v for k, v in vars(spec).items() if k not in ("gradient_fp8", "is_backward")}
+    return {k: v for k, v in vars(spec).items() if k != "gradient_fp8"}
 
 
 def _dispatch_attributes(

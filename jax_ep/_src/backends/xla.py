@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep._src.backends import xla_fp8
+from jax_ep._src.backends import xla_fp8, xla_plan
 from jax_ep._src.backends.base import Array, MoveSpec, PlanSpec, Routing, split_routing
-from jax_ep._src.backends.xla_plan import make_plan
 from jax_ep._src.common.group import Group
 
 
@@ -46,11 +45,15 @@ class XlaBackend:
     def plan(self, ids: Array, spec: PlanSpec) -> Sequence[Array]:
         rank = lax.axis_index(self._axes)
         everyones = self._gather(ids).reshape(self._ranks, *ids.shape)
-        if not spec.has_weights:
-            return make_plan(everyones, rank, spec).flat()
-        # The call was traced for a native backend, whose place this one has taken.
-        plan = make_plan(everyones[:, 0], rank, spec)
-        return plan._replace(routing=plan.routing._replace(weight_of=everyones[:, 1])).flat()
+        plan = xla_plan.make_plan(everyones[:, 0] if spec.has_weights else everyones, rank, spec)
+        # These two cases are calls that were traced for a native backend, whose place this one has
+        # taken.
+        routing = plan.routing
+        if spec.has_weights:
+            routing = routing._replace(weight_of=everyones[:, 1])
+        if self.group.spans_nodes:
+            routing = xla_plan.compacted(routing, spec.capacity)
+        return plan._replace(routing=routing).flat()
 
     def dispatch(
         self,
@@ -60,7 +63,7 @@ class XlaBackend:
         expert_output: Array | None,
         spec: MoveSpec,
     ) -> Sequence[Array]:
-        row_of, top_k = routing.row_of.ravel(), routing.row_of.shape[2]
+        row_of, top_k = self._row_of(routing, spec).ravel(), routing.rank_of.shape[1]
         choices = jnp.arange(row_of.size, dtype=jnp.int32)
         choice_of = jnp.full(spec.capacity, -1, jnp.int32)
         choice_of = choice_of.at[row_of].set(choices, mode="drop", wrap_negative_indices=False)
@@ -98,8 +101,8 @@ class XlaBackend:
         addend: Array | None,
         spec: MoveSpec,
     ) -> Array:
-        ranks, tokens, top_k = routing.row_of.shape
-        row_of = routing.row_of.reshape(ranks * tokens, top_k)
+        ranks, (tokens, top_k) = self._ranks, routing.rank_of.shape
+        row_of = self._row_of(routing, spec).reshape(ranks * tokens, top_k)
         scale = jnp.ones(row_of.shape, jnp.float32) if weights is None else self._gather(weights)
         scale = jnp.where(row_of >= 0, scale, 0)
 
@@ -127,6 +130,11 @@ class XlaBackend:
     ) -> Sequence[Array]:
         arrays = self.plan(ids, plan)
         return [*arrays, *self.dispatch(split_routing(arrays)[0], leaves, weights, None, move)]
+
+    def _row_of(self, routing: Routing, spec: MoveSpec) -> Array:
+        """`[R, T, K]`: this rank's row for each choice of each rank, or -1."""
+        is_compact = spec.is_compact(self.group)
+        return xla_plan.dense_table(routing, self._ranks) if is_compact else routing.table
 
     def _gather(self, x: Array) -> Array:
         """`[R * T, H]` from every rank's `[T, H]`."""

@@ -6,7 +6,8 @@ from jax import lax
 from jax_ep._src.backends.base import FP8, Array, MoveSpec
 
 _LARGEST = 448.0
-_LEAST_AMAX = 1e-4
+# A block's largest magnitude is raised to one of these, as in csrc/common/fp8.h.
+_LEAST_OF_VALUES, _LEAST_OF_COTANGENTS = 1e-4, 1e-4 * 2.0**-48
 # These mask the fields of a float32.
 _SIGN, _EXPONENT, _FRACTION = -(1 << 31), 0xFF << 23, (1 << 23) - 1
 
@@ -35,7 +36,8 @@ def _per_value(scales: Array, width: int, spec: MoveSpec) -> Array:
 
 
 def _scale(amax: Array, spec: MoveSpec) -> Array:
-    scale = _divide(jnp.where(amax < _LEAST_AMAX, _LEAST_AMAX, amax), jnp.float32(_LARGEST))
+    least = _LEAST_OF_COTANGENTS if spec.is_backward else _LEAST_OF_VALUES
+    scale = _divide(jnp.where(amax < least, least, amax), jnp.float32(_LARGEST))
     if not spec.fp8_pow2:
         return scale
     power = ((scale.view(jnp.int32) + _FRACTION) & _EXPONENT).view(jnp.float32)

@@ -30,6 +30,8 @@ class Group:
     key: int = 0
     # Whether any one process holds more than one device of the mesh. It is False on `xla`.
     has_local_peers: bool = False
+    # Whether any group of the mesh has several nodes. Plans are then compact; see `Routing`.
+    spans_nodes: bool = False
     # The group of an earlier, smaller `init`, whose buffers still serve the calls that fit in them.
     smaller: "Group | None" = None
 

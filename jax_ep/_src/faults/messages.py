@@ -102,6 +102,12 @@ def text(fault: Fault, local_group: LocalGroup, lookup: Lookup) -> str:
 
 def _timeout(fault: Fault, local_group: LocalGroup, lookup: Lookup) -> str:
     """Names the rank at the end of a chain of waits, since a forwarder may itself be waiting."""
+    if fault.peer == fault.rank:
+        return (
+            f"rank {fault.rank} waited {local_group.timeout:g} s for its own kernel's other blocks "
+            f"in {fault.call_text}; lower num_sms if other work holds the GPU's SMs, or raise "
+            "init's timeout if they were waiting for slow peers"
+        )
     chain = [fault.rank, fault.peer]
     while (other := lookup(chain[-1])) and (other.kind, other.call) == (fault.kind, fault.call):
         if other.peer in chain:
@@ -125,15 +131,24 @@ def _mismatch(fault: Fault, local_group: LocalGroup, lookup: Lookup) -> str:
         operation, sizes = other.operation, other.sizes
     mine = fault.call_text
     theirs = _call_text(operation, sizes)
-    if operation == fault.operation:
+    if fault.theirs == fault.call:
+        theirs += " with another plan"
+    elif operation == fault.operation:
         pairs = itertools.zip_longest(fault.sizes[1:], sizes[1:])
-        if differing := [(a, b) for a, b in pairs if list(a or ()) != list(b or ())]:
+        differing = [(a, b) for a, b in pairs if list(a or ()) != list(b or ()) and not _is_site(a)]
+        if differing:
             mine += _with([a for a, _ in differing])
             theirs += _with([b for _, b in differing])
+        elif mine == theirs:
+            theirs += " at another place in the program"
     return (
         f"rank {fault.rank} is in {mine} but rank {fault.peer} is in {theirs}; every rank must "
-        "make the same calls in the same order"
+        "make the same calls in the same order, with the same plans"
     )
+
+
+def _is_site(size: Sequence[str] | None) -> bool:
+    return size is not None and size[0] == "site"
 
 
 def _with(sizes: Sequence[Sequence[str] | None]) -> str:

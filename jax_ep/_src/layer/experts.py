@@ -45,7 +45,7 @@ def trace(
 
     def arguments(params: Tree, tokens: Tokens) -> tuple[Tree, Tree, Plan]:
         params, chunk = varying((params, tokens.resized(exchange.chunk_size)))
-        plan = round_plans.of_round(exchange.plan(chunk), 0, exchange.capacity)
+        plan = round_plans.of_round(exchange.plan(chunk), 0, exchange.capacity, exchange.group)
         slots = jax.tree.map(lambda leaf: repeat_last(leaf, len(leaf) + exchange.spare), params)
         return slots, unpack(exchange.dispatch(chunk, plan)), plan
 

@@ -52,7 +52,9 @@ def run(exchange: Exchange, traced: Traced, inputs: RoundInputs) -> tuple[Array,
 def _plans(exchange: Exchange, whole: Plans, number: Array | None = None) -> Plans:
     """A round's plans. The first always runs, so it is the one that carries a fault's NaN."""
     if number is not None:
-        return [round_plans.of_round(plan, number, exchange.capacity) for plan in whole]
+        return [
+            round_plans.of_round(plan, number, exchange.capacity, exchange.group) for plan in whole
+        ]
     first = _plans(exchange, whole, jnp.int32(0))
     return [round_plans.with_rows_if_failed(plan, exchange.spec.align) for plan in first]
 

@@ -254,7 +254,7 @@ def begin_combine(
     source = f"the plan has {'an expert_capacity' if plan._batched else 'a capacity'} of"
     [leaf], _ = operands.leaves_of("rows", rows, operands.row_axes(plan), source)
     spec = _with_wire(_move_spec(plan, zero_tail, overlap), wire, rows.dtype)
-    if routing.weight_of.ndim > 1:
+    if routing.has_weights:
         spec = dataclasses.replace(spec, has_planned_weights=True)
     ids, tokens = routing.rank_of, routing.rank_of.shape[:1]
     weights = operands.weights_for(weights, ids.shape)

@@ -118,10 +118,11 @@ def group_of(caller: str, plan: Any) -> Group:
     group = registry.current_group(caller, plan._axes)
     arrays = [checks.array("plan", leaf) for leaf in (*plan._routing, plan.row_expert)]
     routing, [row_expert] = split_routing(arrays)
+    table = row_expert.shape if group.spans_nodes else (group.ranks, *routing.rank_of.shape)
     if (
         any(array.dtype != jnp.int32 for array in arrays)
         or (routing.rank_of.ndim, row_expert.ndim) != (2, 1)
-        or routing.row_of.shape != (group.ranks, *routing.rank_of.shape)
+        or routing.table.shape != table
         or routing.gaps.shape != (plan.group_sizes.size, 3)
         or routing.failed.shape != (1,)
     ):

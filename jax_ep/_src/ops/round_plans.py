@@ -33,27 +33,31 @@ def of_all_rounds(
     return from_arrays(planning.plan(ids, group, spec, weights), group.axes, batched=False)
 
 
-@functools.partial(jax.jit, static_argnames="capacity", inline=True)
-def of_round(whole: Plan, number: Array, capacity: int) -> Plan:
+@functools.partial(jax.jit, static_argnames=("capacity", "group"), inline=True)
+def of_round(whole: Plan, number: Array, capacity: int, group: Group) -> Plan:
     """`capacity` divides that of `whole`. It is a multiple of `align`, so each group stays one."""
     first, routing = number * capacity, whole._routing
-    row_of = routing.row_of - first
-    is_in_round = (row_of >= 0) & (row_of < capacity)
 
     def clip(rows: Array) -> Array:
         return jnp.minimum(jnp.maximum(rows - first, 0), capacity)
 
+    def rows_of(array: Array) -> Array:
+        return lax.dynamic_slice_in_dim(array, first, capacity, allow_negative_indices=False)
+
     gaps, starts = clip(routing.gaps), clip(routing.gaps[:, 1] - whole.group_sizes)
+    if group.spans_nodes:
+        weights = rows_of(routing.weight_of) if routing.has_weights else routing.weight_of
+        cut = {"table": rows_of(routing.table), "runs": clip(routing.runs), "weight_of": weights}
+    else:
+        row_of = routing.table - first
+        is_in_round = (row_of >= 0) & (row_of < capacity)
+        cut = {"table": lax.select(is_in_round, row_of, lax.full_like(row_of, -1))}
     return dataclasses.replace(
         whole,
-        _routing=routing._replace(
-            row_of=lax.select(is_in_round, row_of, lax.full_like(row_of, -1)), gaps=gaps
-        ),
+        _routing=routing._replace(gaps=gaps, **cut),
         group_sizes=gaps[:, 1] - starts,
         counts=gaps[:, 0] - starts,
-        row_expert=lax.dynamic_slice_in_dim(
-            whole.row_expert, first, capacity, allow_negative_indices=False
-        ),
+        row_expert=rows_of(whole.row_expert),
     )
 
 

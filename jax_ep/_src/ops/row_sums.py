@@ -49,12 +49,15 @@ def add_up(rows: Array, index: Array, group: Group) -> Array:
     row_of = jnp.where(index < 0, -1, index * pieces + lax.iota(jnp.int32, pieces))
     # With `shares_choices`, combine reads `rank_of` only to count choices for excluded ranks.
     # `gaps` says that the rows are one group, with no padding and no tail.
+    zero = jnp.zeros(1, jnp.int32)
     routing = Routing(
-        row_of=row_of.reshape(group.ranks, tokens, 1),
         rank_of=jnp.full((tokens, 1), -1, jnp.int32),
         gaps=jnp.full((1, 3), capacity, jnp.int32),
-        failed=jnp.zeros(1, jnp.int32),
-        weight_of=jnp.zeros(1, jnp.int32),
+        failed=zero,
+        serial=zero,
+        table=row_of.reshape(group.ranks, tokens, 1),
+        runs=zero,
+        weight_of=zero,
     )
     rows, *arrays = operands.varying(group, rows.reshape(capacity, width // pieces), *routing)
     spec = MoveSpec(capacity, batched=False, zero_tail=False, shares_choices=True)

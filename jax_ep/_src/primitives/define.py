@@ -1,6 +1,7 @@
 """What our primitives have in common: types, effects, lowering and batching."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import jaxlib.version
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 
 from jax_ep._src.backends.base import Array, Backend
 from jax_ep._src.backends.ffi import FfiBackend
@@ -25,13 +26,11 @@ def define(
     name: str,
     result_avals: Callable[..., list[Any]],
     implement: Callable[..., Sequence[Array]],
-    has_marks: bool = False,
 ) -> Primitive:
     """A collective primitive with a `group` parameter and a list of results.
 
     `result_avals(*avals, group, **params)` gives their types, and
-    `implement(backend, *arrays, **params)` is the lowering. One that `has_marks` binds those of
-    marks.py, which must see the program around them.
+    `implement(backend, *arrays, **params)` is the lowering.
     """
     primitive = Primitive(f"jax_ep_{name}")
     primitive.multiple_results = True
@@ -50,13 +49,14 @@ def define(
                 f"jax-ep's calls need every mesh axis to be manual, but {others} are not; leave "
                 "axis_names out of shard_map"
             )
-        # Every call but the maximum begins with the ids [T, K] or with row_of [R, T, K].
-        ids_shape = params.pop("ids_shape", None) or ctx.avals_in[0].shape[-2:]
+        # Every call but the maximum begins with the ids [T, K] or with their ranks.
+        ids_shape = params.pop("ids_shape", None) or ctx.avals_in[0].shape
         group = group.for_call(ctx.module_context.platforms, *ids_shape)
+        site = next(compat.module_state(ctx, itertools.count))
 
         def run(token: Any, *arrays: Array) -> tuple[Any, Sequence[Array]]:
             is_xla = group.backend == "xla"
-            backend: Backend = XlaBackend(group) if is_xla else FfiBackend(group, token)
+            backend: Backend = XlaBackend(group) if is_xla else FfiBackend(group, token, site)
             results = implement(backend, *arrays, **params)
             return backend.token, results
 
@@ -66,7 +66,8 @@ def define(
     primitive.def_impl(
         lambda *xs, **params: jax.jit(functools.partial(primitive.bind, **params))(*xs)
     )
-    (compat.register_lowering_in_place if has_marks else mlir.register_lowering)(primitive, lower)
+    # Each call gets a site of its own, so JAX must not reuse one's lowering for another.
+    compat.register_lowering_in_place(primitive, lower)
     register_batching(primitive)
     return primitive
 
@@ -86,7 +87,10 @@ def for_nested_shard_map(group: Group, *levels: Collection[str]) -> Group:
         "backend takes their place. They need JAX 0.11 or later, and more than one device for "
         "each shard_map. Pass backend='xla' to init() to silence this"
     )
-    return Group("xla", group.mesh_shape, group.axes, group.max_tokens, group.top_k)
+    sizes_of_calls = group.max_tokens, group.top_k
+    return Group(
+        "xla", group.mesh_shape, group.axes, *sizes_of_calls, spans_nodes=group.spans_nodes
+    )
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Batched] | None = None) -> None:

@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_ep._src.backends.base import Array, MoveSpec, Routing
@@ -98,9 +97,9 @@ def _rows_and_weight_grads(
 
 
 def _dispatch_jvp(
-    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> tuple[Sequence[Array], list[Any]]:
-    results = primitive.bind(*primals, **params)
+    results = exchange.dispatch_p.bind(*primals, **params)
     return results, or_zeros(dispatch_tangents(primals, tangents, **params), results)
 
 
@@ -190,9 +189,7 @@ def _combine_transpose(
     return cts + [ct_y if ad.is_undefined_primal(addend) else None] * has_addend
 
 
-for _primitive in (exchange.dispatch_p, exchange.backward_dispatch_p):
-    ad.primitive_jvps[_primitive] = functools.partial(_dispatch_jvp, _primitive)
-    ad.primitive_transposes[_primitive] = _dispatch_transpose
-for _primitive in (exchange.combine_p, exchange.backward_combine_p):
-    ad.primitive_jvps[_primitive] = _combine_jvp
-    ad.primitive_transposes[_primitive] = _combine_transpose
+ad.primitive_jvps[exchange.dispatch_p] = _dispatch_jvp
+ad.primitive_transposes[exchange.dispatch_p] = _dispatch_transpose
+ad.primitive_jvps[exchange.combine_p] = _combine_jvp
+ad.primitive_transposes[exchange.combine_p] = _combine_transpose

@@ -1,6 +1,5 @@
 """Dispatch and combine. derivatives.py turns each into the other."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax_ep._src.backends import xla_fp8
 from jax_ep._src.backends.base import Array, Backend, MoveSpec, Routing, split_routing
 from jax_ep._src.common import compat
-from jax_ep._src.primitives import cotangents
 from jax_ep._src.primitives.define import Batched, define, map_over_batch, register_batching
 
 # A term is the rows of a combine, and their weights or None.
@@ -30,8 +28,7 @@ def dispatch(
         return [rows[0], rows[1] + xla_fp8.scale_of_zeros(spec)] if spec.quantize else rows
     extras = [extra for extra in (weights, expert_output) if extra is not None]
     flags = {"weighted": weights is not None, "wants_weight_grads": expert_output is not None}
-    primitive = backward_dispatch_p if spec.is_backward else dispatch_p
-    return primitive.bind(*routing, *leaves, *extras, **flags, **params)
+    return dispatch_p.bind(*routing, *leaves, *extras, **flags, **params)
 
 
 def combine(
@@ -42,13 +39,14 @@ def combine(
     A tangent has a term for the rows and one for the weights. Kept in one equation, they transpose
     to one dispatch.
     """
-    rows, tokens = terms[0][0], routing.row_of.shape[1]
+    rows, tokens = terms[0][0], len(routing.rank_of)
     if rows.size == 0 or tokens == 0:
-        return jnp.zeros_like(rows, shape=(tokens, rows.shape[1])) if addend is None else addend
+        # An empty addend is not read: XLA cannot compile a `shard_map` of empty inputs alone.
+        zeros = jnp.zeros_like(rows, shape=(tokens, rows.shape[1]))
+        return zeros if addend is None or addend.size == 0 else addend
     operands = [operand for term in [*terms, (addend,)] for operand in term if operand is not None]
     flags = {"weighted": terms[0][1] is not None, "has_addend": addend is not None}
-    primitive = backward_combine_p if params["spec"].is_backward else combine_p
-    return primitive.bind(*routing, *operands, **flags, **params)[0]
+    return combine_p.bind(*routing, *operands, **flags, **params)[0]
 
 
 def dispatch_operands(
@@ -96,13 +94,6 @@ def _dispatch_lowering(
     return backend.dispatch(*dispatch_operands(operands, weighted, wants_weight_grads), spec)
 
 
-def _backward_dispatch_lowering(
-    backend: Backend, *operands: Array, spec: MoveSpec, weighted: bool, wants_weight_grads: bool
-) -> Sequence[Array]:
-    routing, [x], weights, expert_output = dispatch_operands(operands, weighted, wants_weight_grads)
-    return cotangents.dispatch(backend, routing, x, weights, expert_output, spec)
-
-
 def dispatch_batched(
     operands: Sequence[Array], axes: Sequence[int | None], **params: Any
 ) -> Batched:
@@ -136,26 +127,9 @@ def _combine_lowering(
     return [y]
 
 
-def _backward_combine_lowering(
-    backend: Backend, *operands: Array, spec: MoveSpec, weighted: bool, has_addend: bool
-) -> list[Array]:
-    routing, terms, addend = combine_operands(operands, weighted, has_addend)
-    assert addend is None, "no transpose has an addend"
-    sums = [cotangents.combine(backend, routing, *term, spec) for term in terms]
-    return [functools.reduce(jnp.add, sums)]
-
-
 # It has the operands and results of `Backend.dispatch`, but for those that are None.
 dispatch_p = define("dispatch", _dispatch_avals, _dispatch_lowering)
 register_batching(dispatch_p, dispatch_batched)
 
 # It takes the routing, each term's rows and weights, and the addend, and gives y.
 combine_p = define("combine", _combine_avals, _combine_lowering)
-
-# The same two, for cotangents that travel in FP8.
-backward_dispatch_p = define(
-    "backward_dispatch", _dispatch_avals, _backward_dispatch_lowering, has_marks=True
-)
-backward_combine_p = define(
-    "backward_combine", _combine_avals, _backward_combine_lowering, has_marks=True
-)

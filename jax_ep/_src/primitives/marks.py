@@ -5,13 +5,10 @@ is the identity, and transposes to the other kind. So the backward pass has the 
 the calls' own rules need to know nothing of it.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_ep._src.backends import overlap
 from jax_ep._src.backends.base import Array
@@ -27,26 +24,6 @@ def opening(group: Group, *operands: Array | None) -> list[Any]:
 def closing(group: Group, *results: Array) -> list[Array]:
     """Marks the results for a finish. They must be the call's own, and still be unused."""
     return [mark_p.bind(x, group=group, opens=False) for x in results]
-
-
-def early(function: Callable[[Array], Sequence[Array]], x: Array) -> Sequence[Array]:
-    """`function(x)`, emitted right after the operation that makes `x`. Only a lowering may call it.
-
-    A start moves up only as far as its last operand. If that were computed just before the call,
-    the region would be empty.
-    """
-    types = tuple(jax.make_jaxpr(function)(x).out_avals)
-    return _early_p.bind(x, function=function, types=types)
-
-
-def _lower_early(ctx: Any, x: ir.Value, *, function: Callable[..., Any], **_: Any) -> Any:
-    block = ir.InsertionPoint.current.block
-    if isinstance(x, ir.OpResult) and x.owner.operation.block == block:
-        point = ir.InsertionPoint.after(x.owner)
-    else:
-        point = ir.InsertionPoint.at_block_begin(block)
-    with point:
-        return mlir.lower_fun(function)(ctx, x)
 
 
 def _lower(_: Any, x: Any, *, group: Group, opens: bool) -> list[Any]:
@@ -69,8 +46,3 @@ mark_p.def_impl(lambda x, **_: x)
 ad.deflinear2(mark_p, _transpose)
 batching.defvectorized(mark_p)
 compat.register_lowering_in_place(mark_p, _lower)
-
-_early_p = Primitive("jax_ep_early")
-_early_p.multiple_results = True
-_early_p.def_abstract_eval(lambda _, *, types, **__: types)
-compat.register_lowering_in_place(_early_p, _lower_early)

@@ -47,14 +47,15 @@ def _weights_to_attach(
 ) -> list[Array]:
     """The bits of a later combine's weights if they can travel with the ids, or else nothing.
 
-    That saves the combine a crossing. Only a small plan takes weights: in a large call, one more
-    crossing is lost in the time that the rows take.
+    That saves the combine a crossing. In one node only a small plan takes weights: in a large
+    call, one more crossing is lost in the time that the rows take.
     """
     if weights is None or group.backend == "xla" or group.ranks == 1:
         return []
     # The plan, and so the rows, would come to vary over any axis that only the weights vary over.
     varies_more = compat.varying_axes(weights) - compat.varying_axes(ids)
-    if varies_more or not native.limits().is_small_plan(*ids.shape, spec.experts):
+    has_room = group.spans_nodes or native.limits().is_small_plan(*ids.shape, spec.experts)
+    if varies_more or not has_room:
         return []
     bits = lax.bitcast_convert_type(lax.stop_gradient(weights).astype(jnp.float32), jnp.int32)
     return [varying_over(bits, sorted(compat.varying_axes(ids)))]
@@ -65,7 +66,7 @@ def plan(
 ) -> PlanArrays:
     """`later_weights` are those that the plan's combines will take, if they are known."""
     if not ids.size:
-        return split_plan(xla_plan.empty_plan(ids, group.ranks, spec))[0]
+        return split_plan(xla_plan.empty_plan(ids, group, spec))[0]
     bits = _weights_to_attach(ids, later_weights, group, spec)
     spec = dataclasses.replace(spec, has_weights=bool(bits))
     return named(split_plan(plan_p.bind(ids, *bits, group=group, spec=spec))[0])
@@ -110,7 +111,7 @@ def _joined(ids: Array, *bits: Array) -> Array:
 
 
 def _plan_avals(ids: Any, *_: Any, group: Group, spec: PlanSpec) -> list[Any]:
-    return [compat.aval_like(ids, t.shape, t.dtype) for t in spec.types(group.ranks, *ids.shape)]
+    return [compat.aval_like(ids, t.shape, t.dtype) for t in spec.types(group, *ids.shape)]
 
 
 def _plan_batched(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Batched:

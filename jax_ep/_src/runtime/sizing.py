@@ -27,7 +27,10 @@ def describe(
     layout = topology.layout(native.limits(), settings, nodes, most)
     channels, size = layout.channels, layout.total_bytes
     group = dataclasses.replace(
-        settings.group(backend), module=module, has_local_peers=has_local_peers
+        settings.group(backend),
+        module=module,
+        has_local_peers=has_local_peers,
+        spans_nodes=layout.spans_nodes,
     )
     # The key is a hash of everything on which a compiled call and its buffer must agree.
     facts = [group, settings.recovers, settings.row_bytes, channels, nodes, size]

@@ -109,7 +109,7 @@ def find_nodes(
 def count_channels(
     backend: str, settings: Settings, places: list[Place], queues: int | None
 ) -> int:
-    """Picks the most channels. Each takes an SM on `cuda`, and `host` runs them in turn.
+    """Picks the most channels. Each takes an SM on `cuda`, and across nodes a thread on `host`.
 
     `queues` is the number of queue pairs to a peer, or None if no group spans nodes.
     """
@@ -122,10 +122,13 @@ def count_channels(
         sharers = collections.Counter(place.gpu for place in places)
         fit = min((place.sms - spare) // sharers[place.gpu] for place in places)
         # A rank with peers is limited by its links, which half of the SMs can saturate. A network
-        # is slower still, and for many nodes the layout takes fewer again.
+        # is slower still.
         fraction = 1 if is_alone else 2 if queues is None else 4
-        enough = (min(place.sms for place in places) - spare) // fraction
-        most = min(fit, settings.num_sms or enough)
+        usable = min(place.sms for place in places) - spare
+        most = min(fit, settings.num_sms or usable // fraction)
+        # Across nodes a kernel's blocks wait for each other, so they must all fit beside NCCL's.
+        if queues is not None:
+            most = min(most, usable // 2)
     return max(1, min(most, native.limits().MAX_CHANNELS))
 
 

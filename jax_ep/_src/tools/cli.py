@@ -188,7 +188,7 @@ def _add_doctor(add_command: AddCommand) -> None:
         "the backend that init takes and why, and a buffer's size. For a job across nodes it also "
         "counts the messages and projects their time. It fails on a broken install.",
     )
-    add = parser.add_argument_group("the job to size and to project").add_argument
+    add = parser.add_argument_group("the job to size").add_argument
     add("-n", "--ranks", type=positive, default=8, help="each on its own device (default: 8)")
     add("--ranks-per-node", type=positive, help="(default: all in one node)")
     add("--max-tokens", type=positive, default=4096, help="as for jax_ep.init (default: 4096)")

@@ -4,7 +4,7 @@ import os
 import sys
 
 from jax_ep._src.runtime import topology
-from jax_ep._src.tools.doctor import hardware, projection, software, trial
+from jax_ep._src.tools.doctor import hardware, software, traffic, trial
 from jax_ep._src.tools.doctor.report import Report
 from jax_ep._src.tools.doctor.trial import Job
 
@@ -12,7 +12,7 @@ from jax_ep._src.tools.doctor.trial import Job
 def main(job: Job) -> int:
     # JAX reads this when it starts. The GPUs may be busy with a job that needs their memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    projection.check_experts(job)
+    traffic.check_experts(job)
     report = Report()
     print("Versions")
     report.facts(software.versions().items())
@@ -38,7 +38,7 @@ def main(job: Job) -> int:
             trial.show_buffer(report, backend, devices[0], job)
             if job.crosses_nodes:
                 report.section("That job between nodes: counted, and projected but not measured")
-                projection.show(report, backend, devices[0], job)
+                traffic.show(report, backend, devices[0], job)
 
     print("" if report.problems else "\nNothing is broken.", flush=True)
     for problem in report.problems:

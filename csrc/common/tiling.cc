@@ -1,0 +1,21 @@
+#include "csrc/common/tiling.h"
+
+namespace jax_ep {
+
+void Passes::cut(int64_t width, int element_bytes, Fp8 fp8, int room) {
+  const auto bytes_of = [&](int64_t count) {
+    const int64_t bare =
+        fp8.block ? Fp8::scales_at(count) + fp8.scales_bytes(count) : count * element_bytes;
+    return round_up<int64_t>(bare, kVectorBytes);
+  };
+  // A row is never cut inside a vector, or inside a block of FP8.
+  const int unit = fp8.block ? Fp8::kMaxBlock : kVectorBytes;
+  const bool fits = width <= room && bytes_of(width) <= room;
+  columns = fits ? width : room / bytes_of(unit) * unit;
+  passes = fits ? 1 : ceil_div<int64_t>(width, columns);
+  last_columns = width - int64_t{passes - 1} * columns;
+  bytes = bytes_of(columns);
+  last_bytes = bytes_of(last_columns);
+}
+
+}  // namespace jax_ep

@@ -1,0 +1,46 @@
+// Each operation across nodes, as the sequence of kernels that it launches.
+#pragma once
+
+#include "csrc/runtime/backend.h"
+
+namespace jax_ep {
+
+// If `plan` is not null, the call also makes that plan.
+inline void dispatch_across_nodes(const Comm& comm, DispatchCall call, const PlanCall* plan,
+                                  backend::Stream stream) {
+  if (plan && !plan->channels) backend::count_large_plan(comm, *plan, stream);
+  const Passes passes = passes_across_nodes(comm.layout, call, plan);
+  for (int pass = 0; pass < passes.passes; ++pass) {
+    call.strips = strips_of(comm.layout, call, pass == 0 ? plan : nullptr, passes.columns_of(pass));
+    backend::network_dispatch(comm, call, plan ? *plan : PlanCall{}, stream);
+  }
+  if (!call.wants_weight_grads) return;
+  call.strips = strips_of_weight_grads(comm.layout, call.routing);
+  backend::return_weight_grads(comm, call, stream);
+}
+
+inline void plan_across_nodes(const Comm& comm, const PlanCall& plan, backend::Stream stream) {
+  dispatch_across_nodes(comm, {plan.fingerprint, plan.routing}, &plan, stream);
+}
+
+inline void combine_across_nodes(const Comm& comm, CombineCall call, backend::Stream stream) {
+  call.is_row_by_row = can_go_row_by_row(comm.layout, call);
+  if (call.is_row_by_row) {
+    call.wire = call.element;
+    call.weight_of = nullptr;
+  } else if (call.gathers_weights) {
+    // The weights reach their rows in a dispatch of tokens with no bytes.
+    DispatchCall weights{call.fingerprint, call.routing};
+    weights.weighted = true;
+    weights.weights = call.weights;
+    weights.row_values = call.weight_of;
+    dispatch_across_nodes(comm, weights, nullptr, stream);
+  }
+  const Passes passes = passes_across_nodes(comm.layout, call);
+  for (int pass = 0; pass < passes.passes; ++pass) {
+    call.strips = strips_of(comm.layout, call, passes.columns_of(pass));
+    backend::network_combine(comm, call, stream);
+  }
+}
+
+}  // namespace jax_ep

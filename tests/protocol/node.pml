@@ -1,0 +1,90 @@
+/* The signals and buffer reuse of one channel in one node, as in csrc/protocol/ and csrc/ops/. */
+#include "common.pml"
+
+#define PULLED 0      /* A dispatch, a small plan or a maximum. */
+#define PUSHED 8      /* A combine, or a direct dispatch. */
+#define LARGE_PLAN 16 /* It has one tile. */
+#define WITH_GRADS 32 /* The dispatch returns weight gradients. */
+#define WEIGHTED 64   /* The combine scatters its weights first. */
+
+#ifdef ONE_NODE_SLOT_FEWER
+#define NODE_SLOTS 3
+#else
+#define NODE_SLOTS 4
+#endif
+#ifdef NO_PARITY
+#define parity 0
+#else
+#define parity (call % 2)
+#endif
+
+Slot slots[RANKS * NODE_SLOTS];
+short signalled[RANKS], plans[RANKS * 2], grads[RANKS * 2];
+/* Steps are numbered from 0 in each phase of a call. */
+#define slot(at, n) slots[(at) * NODE_SLOTS + (steps + n) % NODE_SLOTS]
+#define stamp_of(n) (steps + n + 1)
+
+inline signal_node(n) { signalled[me] = stamp_of(n); yield }
+#define has_signalled(rank, n) (signalled[rank] >= stamp_of(n))
+inline wait_for_node(n) { all(has_signalled, n) }
+
+inline stage(n, pushes) {
+  d_step {
+    if
+    :: is(LARGE_PLAN) -> plans[2 * me + parity] = stamp_of(n)
+    :: else -> each(r) { when(pushes || r == me, write(slot(r, n), stamp_of(n), me)) }
+    fi;
+    skip
+  }
+}
+
+/* Each tile adds 1 to the gradients of each owner. */
+inline receive(n, pushes) {
+  d_step {
+    each(r) {
+      if
+      :: is(LARGE_PLAN) -> check(sees_its_data, plans[2 * r + parity] == stamp_of(n))
+      :: else -> check(sees_its_data, holds(slot((pushes -> me : r), n), stamp_of(n), 1 << r))
+      fi;
+      when(is(WITH_GRADS), grads[2 * r + parity]++)
+    }
+    skip
+  }
+}
+
+/* This is the loop of both `scatter_tiles` and `reduce_tiles`. */
+inline run_tiles(pushes) {
+  for (step : 0 .. tiles) {
+    when(step < tiles, stage(step, pushes); signal_node(step));
+    when(step > 0, wait_for_node(step - 1); receive(step - 1, pushes))
+  }
+  steps = steps + tiles
+}
+
+inline collect_weight_grads() {
+  signal_node(0);
+  wait_for_node(0);
+  d_step { check(sees_its_data, grads[2 * me + parity] == tiles * RANKS) }
+  steps++
+}
+
+proctype Rank(byte me) {
+  short call, steps;
+  byte step;
+  atomic {
+    for (call : 0 .. CALLS - 1) {
+      when(is(WITH_GRADS), grads[2 * me + parity] = 0);
+      when(!is(PUSHED) || is(WEIGHTED), run_tiles(false));
+      when(is(WITH_GRADS), collect_weight_grads());
+      when(is(PUSHED), run_tiles(true))
+    }
+  }
+}
+
+init {
+  byte me;
+  atomic {
+    d_step { PROGRAM }
+    each(me) { run Rank(me) }
+  }
+}
