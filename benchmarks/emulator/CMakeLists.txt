@@ -1,0 +1,30 @@
+# Builds the emulator from the library's own sources, with a virtual NIC as their transport.
+cmake_minimum_required(VERSION 3.25)
+project(emulator LANGUAGES CXX)
+option(ON_CPU "Build for the CPU, which checks the results and measures nothing" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(root "${PROJECT_SOURCE_DIR}/../..")
+file(GLOB common "${root}/csrc/common/*.cc")
+if(ON_CPU)
+  add_executable(emulator cpu.cc "${root}/csrc/host/dispatch.cc" "${root}/csrc/host/combine.cc")
+  find_package(Threads REQUIRED)
+  target_link_libraries(emulator PRIVATE Threads::Threads)
+else()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES native)
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  enable_language(CUDA)
+  file(GLOB kernels "${root}/csrc/cuda/network/*.cu")
+  add_executable(emulator gpu.cu ${kernels})
+  set_source_files_properties(job.cc PROPERTIES LANGUAGE CUDA)
+  # The library's kernels for NVSHMEM are built this way too.
+  set_target_properties(emulator PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
+  target_compile_options(emulator PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
+endif()
+target_sources(emulator PRIVATE main.cc job.cc routing.cc ${common})
+target_include_directories(emulator PRIVATE "${root}")
+target_compile_definitions(emulator PRIVATE
+                           JAX_EP_TRANSPORT_HEADER="benchmarks/emulator/transport.h"
+                           JAX_EP_PROBE_HEADER="benchmarks/emulator/probe.h")
