@@ -71,7 +71,8 @@ def assert_is_the_dense_layer(y, arguments, tolerance):
 
 
 def check_readme(names):
-    arguments = [names[name] for name in ("w", "x", "expert_ids", "weights")]
+    w = [names["w"][name] for name in ("gate", "up", "down")]
+    arguments = [w, *(names[name] for name in ("x", "expert_ids", "weights"))]
     assert_is_the_dense_layer(names["y"], arguments, 0.01)
 
 
