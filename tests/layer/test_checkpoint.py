@@ -1,6 +1,7 @@
 """Under `jax.checkpoint`, the backward pass has the routing of the forward pass."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import primitives
+from jax.interpreters import partial_eval
 
 import jax_ep
 from tests.support.job import AXIS, send
@@ -28,10 +31,10 @@ def experts(params, rows, plan):
     return jax_ep.ragged_dot(jnp.tanh(inner), params["down"], plan.group_sizes)
 
 
-def by_hand(*arrays, fused):
+def by_hand(*arrays, fused, wrap=lambda function: function):
     @jax.shard_map(in_specs=P(AXIS), out_specs=P(AXIS))
     def on_rank(ids, params, x, weights):
-        rows, plan = send(x, ids, {"num_experts": 4}, fused)
+        rows, plan = wrap(lambda x, ids: send(x, ids, {"num_experts": 4}, fused))(x, ids)
         return jax_ep.combine(experts(params, rows, plan), plan, weights)
 
     return on_rank(*arrays)
@@ -47,7 +50,7 @@ LAYERS = {
 }
 
 
-def check(function, wrap, argnums):
+def check(function, wrap, argnums, **settings):
     ids, arrays = inputs()
 
     def routed(params, x, weights):
@@ -58,7 +61,7 @@ def check(function, wrap, argnums):
         return quick_jit(jax.value_and_grad(lambda *xs: jnp.sin(function(*xs)).sum(), argnums))
 
     wanted = gradient(functools.partial(dense, ids))(*arrays)
-    with jax.set_mesh(start()):
+    with jax.set_mesh(start(**settings)):
         assert_close(gradient(wrap(routed))(*arrays), wanted)
 
 
@@ -74,6 +77,55 @@ def check(function, wrap, argnums):
 )
 def test_a_router_that_chooses_otherwise_when_it_runs_again(name, policy, argnums):
     check(LAYERS[name], functools.partial(jax.checkpoint, policy=POLICIES[policy]), argnums)
+
+
+def with_custom_vjp(function):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(functools.partial(jax.vjp, function), lambda pull, cotangent: pull(cotangent))
+    return custom
+
+
+def with_custom_jvp(function):
+    custom = jax.custom_jvp(function)
+    custom.defjvp(functools.partial(jax.jvp, function))
+    return custom
+
+
+@pytest.mark.parametrize("custom", [with_custom_vjp, with_custom_jvp])
+def test_a_dispatch_in_a_custom_derivative_whose_inputs_need_no_gradient(custom):
+    """JAX leaves such a function whole. On `host`, the call's effect would have it saved."""
+    wrap = functools.partial(jax.checkpoint, policy=POLICIES["inner"])
+    check(functools.partial(by_hand, fused=True, wrap=custom), wrap, 0, backend="xla")
+
+
+@pytest.mark.parametrize("custom", [with_custom_vjp, with_custom_jvp])
+@pytest.mark.parametrize("policy", ["nothing_saveable", "everything_saveable", "offload"])
+@pytest.mark.parametrize("effect", ["none", "collective", "print"])
+def test_other_custom_derivatives_are_saved_as_without_our_rule(
+    monkeypatch, custom, policy, effect
+):
+    policies = jax.checkpoint_policies
+    offload = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+
+    def frozen(x):
+        if effect == "print":
+            jax.debug.print("")
+        return jnp.sin(lax.all_gather(x, AXIS) if effect == "collective" else x)
+
+    def program():
+        @jax.shard_map(in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
+        @functools.partial(jax.checkpoint, policy=getattr(policies, policy, offload))
+        def on_rank(x, w):
+            return jnp.tanh(w * custom(frozen)(jnp.cos(x)))
+
+        gradient = jax.grad(lambda x, w: on_rank(x, w).sum(), 1)
+        return re.sub("0x[0-9a-f]+", "", str(jax.make_jaxpr(gradient)(jnp.ones(4), jnp.ones(4))))
+
+    with jax.set_mesh(start()):
+        ours = program()
+        for primitive in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
+            monkeypatch.delitem(partial_eval.partial_eval_jaxpr_custom_rules, primitive)
+        assert ours == program()
 
 
 def test_in_a_scan_between_two_checkpoints():

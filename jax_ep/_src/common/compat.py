@@ -89,6 +89,13 @@ def register_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
         remat.rules[primitive] = rule
 
 
+def can_be_repeated(effect: Any) -> bool:
+    """Whether `jax.checkpoint` may recompute an equation that has this effect."""
+    from jax._src import core
+
+    return isinstance(effect, core.NamedAxisEffect | core.InternalMutableArrayEffect)
+
+
 def module_state(ctx: Any, kind: Callable[[], T]) -> T:
     """One instance of `kind` for the module being lowered, which all its lowering rules share."""
     return ctx.module_context.cached_primitive_lowerings.setdefault(kind, kind())

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, jaxprs_in_params, primitives
+from jax.ad_checkpoint import Recompute
+from jax.extend.core import Primitive, Var, jaxprs_in_params, primitives
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_ep._src.backends.base import Array, Tree
@@ -35,6 +36,24 @@ def _split_loop(policy: Any, unknown: Sequence[bool], available: Any, equation: 
         return _split_other_loop(policy, unknown, available, equation)
     known = [False] * len(equation.outvars)
     return equation, None, known, known, []
+
+
+def _split_custom(policy: Any, unknown: Sequence[bool], available: Any, equation: Any) -> Any:
+    """JAX does not look into a function with a custom derivative if no input has a tangent.
+
+    So one that routes has its results saved. Any other is split as JAX does it with no rule.
+    """
+    yes, no = ([flag] * len(equation.outvars) for flag in (True, False))
+    inputs = zip(equation.invars, available, strict=True)
+    needed = [atom for atom, is_there in inputs if isinstance(atom, Var) and not is_there]
+    if any(unknown):
+        return None, equation, yes, yes, needed
+    case = policy(equation.primitive, *(atom.aval for atom in equation.invars), **equation.params)
+    is_unsaved = not case or case is Recompute
+    is_repeatable = all(map(compat.can_be_repeated, equation.effects))
+    if is_unsaved and is_repeatable and not _is_inside(equation):
+        return equation, equation, no, yes, needed
+    return equation, None, no, no, []
 
 
 def _is_inside(equation: Any) -> bool:
@@ -67,3 +86,4 @@ mlir.register_lowering(_saved_p, lambda _, x: [x])
 _rules = partial_eval.partial_eval_jaxpr_custom_rules
 _split_other_loop = _rules[primitives.while_p]
 _rules.update({_saved_p: _split, primitives.while_p: _split_loop})
+_rules[primitives.custom_jvp_call_p] = _rules[primitives.custom_vjp_call_p] = _split_custom
