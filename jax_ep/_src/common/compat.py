@@ -63,16 +63,23 @@ def usual_promotion() -> Iterator[None]:
 
 
 def lower_with_token(
-    function: Callable[..., tuple[Any, Sequence[jax.Array]]], ctx: Any, operands: Sequence[Any]
+    function: Callable[..., tuple[Any, Sequence[jax.Array]]],
+    ctx: Any,
+    operands: Sequence[Any],
+    effects: frozenset[Any] = frozenset(),
 ) -> Sequence[Any]:
-    """Lowers `function(token, *arrays) -> (token, arrays)`. The token is None but on `host`."""
+    """Lowers `function(token, *arrays) -> (token, arrays)`.
+
+    The token is that of the call's `ordering_effects`, or None if it has none.
+    """
     from jax._src import config
 
     # The results of an FFI call do not say which mesh axes they vary over. The primitive's types
     # are settled by now, so that check can be off.
     with config._check_vma(False), usual_promotion():
-        if _ORDERING in sys.modules and ctx.tokens_in.effects():
-            return importlib.import_module(_ORDERING).lower_with_token(function, ctx, operands)
+        if effects:
+            ordering = importlib.import_module(_ORDERING)
+            return ordering.lower_with_token(function, ctx, operands, effects)
         return mlir.lower_fun(lambda *arrays: function(None, *arrays)[1])(ctx, *operands)
 
 
@@ -81,8 +88,18 @@ def register_lowering_in_place(primitive: Any, rule: Callable[..., Sequence[Any]
     mlir.register_lowering(primitive, rule, cacheable=False)
 
 
-def register_remat_rule(primitive: Any, rule: Callable[..., Any]) -> None:
-    """Gives the primitive a rule for the new `jax.checkpoint`, which `jax_remat3` turns on."""
+def register_remat_rule(primitive: Any, replay: Callable[[jax.Array, jax.Array], Any]) -> None:
+    """Makes the new `jax.checkpoint`, which `jax_remat3` turns on, save a unary primitive's result.
+
+    `replay(result, recomputed operand)` then takes the place of its recomputation.
+    """
+
+    def rule(_: Any, operand: jax.Array) -> tuple[Any, ...]:
+        result = primitive.bind(operand)
+        if jax.__version_info__ < (0, 12):
+            return result, functools.partial(replay, result)
+        return result, result, replay
+
     if jax.config.values.get("jax_remat3", True):
         from jax._src.interpreters import remat
 

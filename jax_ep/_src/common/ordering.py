@@ -120,10 +120,13 @@ def drain(forget: bool) -> None:
 
 
 def lower_with_token(
-    function: Callable[..., tuple[Any, Sequence[jax.Array]]], ctx: Any, operands: Sequence[Any]
+    function: Callable[..., tuple[Any, Sequence[jax.Array]]],
+    ctx: Any,
+    operands: Sequence[Any],
+    of_call: frozenset[Any],
 ) -> Sequence[Any]:
     """Lowers `function(token, *arrays) -> (token, arrays)` with the token of the call's effect."""
-    [order] = (effect for effect in ctx.tokens_in.effects() if isinstance(effect, _Order))
+    [order] = (effect for effect in of_call if isinstance(effect, _Order))
 
     def flat(*arguments: Any) -> list[Any]:
         token, results = function(*arguments)

@@ -22,6 +22,12 @@ from jax_ep._src.common.group import Group
 Batched = tuple[Sequence[Array], Sequence[int | None]]
 
 
+def _effects(group: Group) -> frozenset[Any]:
+    # A GPU runs a program's calls in the order of its one schedule, as it does NCCL's. So `cuda`
+    # needs no effect, and `jit` keeps its fast path.
+    return compat.ordering_effects(group.mesh_size) if group.backend == "host" else frozenset()
+
+
 def define(
     name: str,
     result_avals: Callable[..., list[Any]],
@@ -36,11 +42,7 @@ def define(
     primitive.multiple_results = True
 
     def abstract_eval(*avals: Any, group: Group, **params: Any) -> tuple[list[Any], frozenset[Any]]:
-        # A GPU runs a program's calls in the order of its one schedule, as it does NCCL's. So
-        # `cuda` needs no effect, and `jit` keeps its fast path.
-        is_host = group.backend == "host"
-        effects = compat.ordering_effects(group.mesh_size) if is_host else frozenset()
-        return result_avals(*avals, group=group, **params), effects
+        return result_avals(*avals, group=group, **params), _effects(group)
 
     def lower(ctx: Any, *operands: Any, group: Group, **params: Any) -> Sequence[Any]:
         # While tracing, an Explicit axis may still be one that a `vmap` maps over.
@@ -51,6 +53,7 @@ def define(
             )
         # Every call but the maximum begins with the ids [T, K] or with their ranks.
         ids_shape = params.pop("ids_shape", None) or ctx.avals_in[0].shape
+        effects = _effects(group)
         group = group.for_call(ctx.module_context.platforms, *ids_shape)
         site = next(compat.module_state(ctx, itertools.count))
 
@@ -60,7 +63,7 @@ def define(
             results = implement(backend, *arrays, **params)
             return backend.token, results
 
-        return compat.lower_with_token(run, ctx, operands)
+        return compat.lower_with_token(run, ctx, operands, effects)
 
     primitive.def_effectful_abstract_eval(abstract_eval)
     primitive.def_impl(

@@ -4,8 +4,7 @@ A router that runs again in the backward pass may break a tie the other way. Eve
 token would then shift, and no longer fit the experts' values that the policy has saved.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from jax_ep._src.common import compat
 
 def always(tree: Tree) -> Tree:
     """The same arrays, which a backward pass gets from the forward pass and never recomputes."""
-    compat.register_remat_rule(_saved_p, _remat)
+    compat.register_remat_rule(_saved_p, _replaced)
     return jax.tree.map(_saved_p.bind, tree)
 
 
@@ -68,12 +67,6 @@ def _replaced(value: Array, _: Array) -> Array:
 
 
 _replaced.defjvps(None, lambda tangent, *_: tangent)
-
-
-def _remat(_: Any, x: Array) -> tuple[Array, Callable[[Array], Array]]:
-    """The same rule for `jax_remat3`: the result, and what takes the place of its recomputation."""
-    x = always(x)
-    return x, functools.partial(_replaced, x)
 
 
 _saved_p = Primitive("jax_ep_saved")
