@@ -6,7 +6,6 @@ leaf after another, and only that slice is ever held twice.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -16,12 +15,9 @@ from jax.sharding import AbstractMesh
 
 from jax_ep._src.common import checks
 from jax_ep._src.common.group import Group, as_axes
-from jax_ep._src.ops import api
+from jax_ep._src.ops import api, row_sums
 
 _SLICES = 32
-# A slot's slice travels as several tokens, so that all of a kernel's channels have work. Narrower
-# tokens than this would be mostly overhead.
-_LEAST_WIDTH = 256
 
 
 class _Schedule(NamedTuple):
@@ -94,8 +90,7 @@ def _schedule(sources: Array, each: int, group: Group) -> _Schedule:
 
 def _exchange(old: Array, schedule: _Schedule, group: Group) -> Array:
     each, size = old.shape
-    most = max(min(group.max_tokens, size // _LEAST_WIDTH), 1)
-    tokens, arrivals = math.gcd(size, 1 << most.bit_length() - 1), min(each, group.ranks)
+    tokens, arrivals = row_sums.count_pieces(size, group.max_tokens), min(each, group.ranks)
     is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
     # `dispatch` takes no dtype of less than a byte, and bfloat16 holds all of their values.
     is_narrow = not is_key and jax.dtypes.itemsize_bits(old.dtype) < 8

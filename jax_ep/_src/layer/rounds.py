@@ -128,7 +128,7 @@ def _add_rounds(
     plans_of, one = functools.partial(_plans, exchange, whole), jnp.int32(1)
     body, closure = compat.closure_convert(lambda number: of_round(plans_of(number)), one)
     # Groups that meet in one of the loop's collectives must keep in step, and a spare round adds
-    # zero. The `xla` backend's plans calls are collectives too.
+    # zero. On the `xla` backend, our own calls are collectives too.
     group = exchange.group
     axes = dict(group.mesh_shape) if group.backend == "xla" else collectives.axes_used(body.jaxpr)
     count = trip_count.largest(count, group.others(axes))

@@ -14,10 +14,16 @@ from jax_ep._src.common.group import Group
 from jax_ep._src.ops import operands
 from jax_ep._src.primitives import exchange
 
-# A row is cut into up to this many tokens, so that all of a kernel's channels have work.
+# `add_up` cuts a row into at most this many tokens.
 _MOST_PIECES = 256
 # Narrower tokens would be mostly overhead.
 _LEAST_WIDTH = 256
+
+
+def count_pieces(width: int, most: int) -> int:
+    """Into how many equal tokens to cut a row, so that all of a kernel's channels have work."""
+    most = max(min(most, width // _LEAST_WIDTH), 1)
+    return math.gcd(width, 1 << (most.bit_length() - 1))
 
 
 def count_over_group(counts: Array, rank: Array, group: Group) -> tuple[Array, Array, Array]:
@@ -42,8 +48,7 @@ def count_over_group(counts: Array, rank: Array, group: Group) -> tuple[Array, A
 def add_up(rows: Array, index: Array, group: Group) -> Array:
     """Row i of rank r's result is the sum of all ranks' `rows[index[r, i]]`. -1 adds nothing."""
     (count, width), results = rows.shape, index.shape[1]
-    most = min(group.max_tokens // results, width // _LEAST_WIDTH, _MOST_PIECES)
-    pieces = math.gcd(width, 1 << (max(most, 1).bit_length() - 1))
+    pieces = count_pieces(width, min(group.max_tokens // results, _MOST_PIECES))
     tokens, capacity = results * pieces, count * pieces
     index = index[:, :, None]
     row_of = jnp.where(index < 0, -1, index * pieces + lax.iota(jnp.int32, pieces))
