@@ -118,6 +118,7 @@ def check_tf32():
 
 
 CHECKS = test_hopper.CHECKS | {
+    **test_hopper.AS_IF_LARGE,
     **{f"packed-{name}": check for name, check in test_transposed.CHECKS.items()},
     **{str(case): functools.partial(experts.check, case) for case in experts.CASES},
     **{
@@ -142,7 +143,7 @@ CHECKS = test_hopper.CHECKS | {
     "invariant": check_that_a_rows_bits_do_not_depend_on_its_tile,
 }
 # These are about what only Hopper's kernels do.
-OF_HOPPER = {"parts"}
+OF_HOPPER = {"parts", *test_hopper.AS_IF_LARGE}
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The Hopper kernels: lowered, run in Pallas's interpreter, and run on a GPU."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +116,47 @@ def test_both_passes_keep_to_the_sms_that_an_exchange_leaves(
     arrays = np.ones((8, 64), BFLOAT16), np.ones((2, 64, 64), BFLOAT16)
     lower_for(H100, jax.value_and_grad(total, (0, 1)), *arrays)
     assert len(blocks) >= 3 and set(blocks) == {wanted}
+
+
+@pytest.mark.parametrize("compute", [None, Fp8()])
+def test_large_matrices_take_pairs_unless_an_exchange_has_some_sms(compute, lower_for, monkeypatch):
+    paired, launch = [], pipeline.launch
+
+    def recorded(*arguments, **options):
+        paired.append(options["paired"])
+        if options["paired"]:  # Other tests lower the other kernels.
+            return launch(*arguments, **options)
+        return [jnp.zeros(output.shape, output.dtype) for output in arguments[4]]
+
+    def total(rows, w, num_sms):
+        return jax_ep.ragged_dot(rows, w, np.int32([300]), compute=compute, num_sms=num_sms).sum()
+
+    monkeypatch.setattr(pipeline, "launch", recorded)
+    for width, num_sms, wanted in [(2560, None, True), (2560, 100, False), (2048, None, False)]:
+        arrays = (jax.ShapeDtypeStruct(s, BFLOAT16) for s in [(512, 2560), (1, 2560, width)])
+        paired.clear()
+        run = jax.value_and_grad(functools.partial(total, num_sms=num_sms), (0, 1))
+        lower_for(H100, run, *arrays)
+        assert paired == [wanted] * 3
+
+
+@pytest.mark.parametrize(("m_tiles", "n_tiles"), [([3, 0, 1, 20], 5), ([2, 7], 4), ([1], 1)])
+def test_pairs_take_each_tile_once_and_agree_on_what_they_share(m_tiles, n_tiles):
+    kernel = pipeline.Kernel("", (), lambda start, end: end - start, n_tiles, None, None, True)
+
+    def tiles_of_a_block(_):
+        def note(tile, state):
+            entry = jnp.stack([tile.group, tile.m, tile.n, tile.is_stacked])
+            return state[0] + 1, state[1].at[state[0]].set(entry)
+
+        return kernel.fold_tiles(jnp.int32(m_tiles), 12, note, (0, jnp.full((12, 4), -1)))[1]
+
+    pair = jax.vmap(tiles_of_a_block, axis_name="pair")
+    first, second = np.array(jax.vmap(pair, axis_name="block")(np.ones((6, 2)))).swapaxes(0, 1)
+    first, second = first[first[..., 0] >= 0], second[second[..., 0] >= 0]
+    np.testing.assert_array_equal(second - first, np.where(first[:, 3:], *np.eye(4)[1:3]))
+    found = sorted((g, m, n) for g, m, n, _ in [*first, *second] if n < n_tiles)
+    assert found == [(g, *t) for g, m in enumerate(m_tiles) for t in np.ndindex(m, n_tiles)]
 
 
 @pytest.fixture
@@ -283,4 +325,22 @@ CHECKS = {
     "sums": training.check_that_calls_add_up_their_gradients,
     "fp8-layer": problems.check_an_fp8_layer,
     "fp8-mlp": lambda: problems.check_fp8_mlp(biased=(0, 1, 2), activation=problems.clamped),
+}
+
+
+def check_as_if_large(name, paired):
+    """Only large matrices take pairs of blocks, and wide tiles for the backward epilogue."""
+    least = 0 if paired else pipeline._LARGE_MATRIX
+    with (
+        mock.patch.object(pipeline, "_LARGE_MATRIX", least),
+        mock.patch("jax_ep._src.experts.hopper.rows._SHORT", 0),
+    ):
+        CHECKS[name]()
+
+
+PAIRED = ["large", "many-groups", "nan", "mlp-no-gate", "weighted", "parts", "sums"]
+PAIRED += ["fp8-mlp-fused", "fp8-training"]
+AS_IF_LARGE = {
+    "weighted-wide": functools.partial(check_as_if_large, "weighted", False),
+    **{f"{name}-paired": functools.partial(check_as_if_large, name, True) for name in PAIRED},
 }

@@ -10,9 +10,11 @@ import pytest
 
 import jax_ep
 from jax_ep._src.experts import choice
+from jax_ep._src.experts.forms import Call, Epilogue, Form, Operands
 from tests.experts import checkpoints, problems, training
 from tests.experts.checkpoints import FORMATS, KINDS, check_mlp, check_product
 from tests.experts.problems import H100
+from tests.support.job import AXIS, make_mesh
 
 FP8 = jax_ep.Fp8()
 
@@ -32,6 +34,45 @@ def test_an_mlp_of_any_width_lowers_to_two_kernels_that_read_the_weights_as_they
         text, warned = lower_for(H100, run, rows, None, *weights, np.int32([3, 0, 1]))
     assert (text.count("custom_call @mosaic_gpu"), warned) == (2, [])
     assert not re.search(r"stablehlo\.(pad|transpose) .*tensor<3x", text)
+
+
+@pytest.mark.parametrize(
+    ("given", "columns", "usual_rows", "is_in_fp8_kernel"),
+    [
+        ("tiles", 320, None, True),
+        ("tiles", 256, None, True),
+        ("tiles", 160, None, False),
+        ("tiles", 320, 128, False),
+        ("columns", 320, None, False),
+    ],
+)
+def test_many_rows_take_the_fp8_kernel_if_their_weights_are_scaled_in_whole_tiles(
+    given, columns, usual_rows, is_in_fp8_kernel, lower_for
+):
+    tensors, _ = checkpoints.tensors("fp8", 2, 128, 320)
+    if given == "columns":
+        tensors["scales"] = np.ones((2, 320, 1), np.float32)
+    w = jax.tree.map(lambda leaf: leaf[:, :, :columns], jax_ep.pack_weights(**tensors))
+    call = Call(Form.Y, jnp.dtype(jnp.bfloat16), fp8=FP8, usual_rows=usual_rows)
+
+    def multiply(rows, w, sizes):
+        return choice.multiply(call, Operands([(rows, [w])]), Epilogue(), sizes, "gpu")
+
+    text, _ = lower_for(H100, multiply, np.ones((512, 128), jnp.bfloat16), w, np.int32([3, 4]))
+    assert ("grouped_matmul_fp8" in text) == is_in_fp8_kernel
+
+
+@pytest.mark.parametrize(("tokens", "is_in_fp8_kernel"), [(32, False), (128, True)])
+def test_moe_chooses_kernels_for_the_usual_rows_and_not_for_the_capacity(
+    tokens, is_in_fp8_kernel, lower_for
+):
+    mesh = make_mesh((8,), (AXIS,))
+    jax_ep.init(mesh, AXIS, max_tokens=tokens, hidden=128, top_k=2, backend="xla")
+    params = dict.fromkeys(["gate", "up", "down"], checkpoints.packed("fp8", 16, 128, 128)[0])
+    run = functools.partial(jax_ep.moe, jax_ep.Mlp(compute=FP8), axis_name=AXIS, mesh=mesh)
+    x, ids = np.ones((8 * tokens, 128), jnp.bfloat16), np.zeros((8 * tokens, 2), np.int32)
+    text, _ = lower_for(H100, run, params, x, ids, np.float32(ids))
+    assert "gated_mlp_up" in text and ("gated_mlp_up_fp8" in text) == is_in_fp8_kernel
 
 
 @pytest.mark.parametrize("rows", [16, 32, 40, 64])
@@ -65,6 +106,10 @@ CHECKS = {
     "float16": lambda: check_product("nvfp4", dtype=jnp.float16),
     "fp8-rows-few": lambda: check_product("fp8", fp8=True, **FEW),
     "fp8-rows-many": lambda: check_product("mxfp4", fp8=True, **MANY),
+    "fp8-rows-many-tiles": lambda: check_product("fp8", fp8=True, **MANY),
+    "plain-two-slabs": lambda: problems.check_values_and_gradients(
+        jnp.dtype(jnp.bfloat16), (380, 1600, 2760), FEW["every"]
+    ),
     "fp8-rows-two-slabs": lambda: check_product(
         "mxfp4", fp8=True, **FEW | {"shape": (380, 640, 5632)}
     ),
@@ -77,6 +122,7 @@ CHECKS = {
     "same-bits": lambda: same_bits(None),
     "same-bits-packed": lambda: same_bits("nvfp4"),
     "same-bits-fp8": lambda: same_bits("mxfp4", compute=FP8),
+    "same-bits-fp8-tiles": lambda: same_bits("fp8", compute=FP8),
     "no-copies": lambda: check_that_no_call_copies_the_weights(None),
     "no-copies-sm_80": lambda: check_that_no_call_copies_the_weights(8),
 }

@@ -60,6 +60,7 @@ _PLAIN = (*FLOATS, "e4m3")
 # of the two blocks that share a tile, one may overwrite the accumulator while the other reads it.
 KERNELS = (
     Kernel("pallas", "hopper.transposed.kernel", [HOPPER], [Y], HALVES, HALVES),
+    Kernel("pallas", "hopper.fp8", [HOPPER], [Y], ["e4m3"], ["fp8"]),
     Kernel("pallas", "hopper.transposed.kernel", [HOPPER], [Y], [*HALVES, "e4m3"], PACKED),
     Kernel("pallas", "hopper.rows", [HOPPER], [Y, X], HALVES, HALVES, sums_rows=True),
     Kernel("pallas", "hopper.weight_gradient", [HOPPER], [W], HALVES, HALVES, adds=True),

@@ -55,6 +55,11 @@ class Call:
     operand_dtype: Any = None
     # A row's bits must not depend on the number of rows. With the GPUs' kernels they never do.
     invariant: bool = False
+    # The rows that are in use on average, if the caller knows. It only chooses kernels and tiles.
+    usual_rows: int | None = None
+
+    def rows_in_use(self, capacity: int) -> int:
+        return min(capacity, self.usual_rows or capacity)
 
     def blocks(self, gpu: Gpu) -> int:
         """How many blocks a kernel has that keeps one on each SM that it may take."""
@@ -80,6 +85,11 @@ class Operands(NamedTuple):
     def shape(self, form: Form, sizes: Array) -> tuple[int, ...]:
         left, rights = self.terms[0]
         return form.shape(left.shape, rights[0].shape, len(sizes))
+
+    def matrix(self, form: Form) -> tuple[int, ...]:
+        """The shape of one group's weights, or of their gradient."""
+        left, (right, *_) = self.terms[0]
+        return (left.shape[1], right.shape[1]) if form is Form.W else right.shape[1:]
 
 
 class Epilogue(NamedTuple):

@@ -92,6 +92,7 @@ def _prepared(
     dtype: Any = None,
     parts: Sequence[Sequence[Array]] = (),
     invariant: bool = False,
+    usual_rows: int | None = None,
 ) -> tuple[mlp.Spec | Callable[[Array, Inputs], Array], Array, Inputs]:
     """The spec of the fused passes, or else the function to take; and the sizes and inputs."""
     x, first = _checked((rows, gate, up, down), biases)
@@ -108,7 +109,8 @@ def _prepared(
     elif not isinstance(x.up, Operand):
         inner = jnp.dtype(jnp.bfloat16)  # It has the range for any loss scale.
     options = casts | {"operand_dtype": inner} | arguments.options(zero_tail, num_sms)
-    call = Call(Form.Y, inner, arguments.resolve_precision(None), invariant=invariant, **options)
+    options |= {"invariant": invariant, "usual_rows": usual_rows}
+    call = Call(Form.Y, inner, arguments.resolve_precision(None), **options)
     x = x._replace(row_weights=None if row_weights is None else row_weights[:, None])
     if not call.fp8 and all(part.dtype == inner for part in jax.tree.leaves(parts)):
         x = x._replace(parts=jax.lax.stop_gradient(parts))
@@ -123,8 +125,8 @@ def _prepared(
 def weighted_mlp(*arrays: Any, **options: Any) -> Array:
     """`gated_mlp`, with float32 `[C]` or None after the sizes, by which the result is multiplied.
 
-    The option `dtype` is that of the result, `parts` are those of `Inputs`, and `invariant` that
-    of `Call`.
+    The option `dtype` is that of the result, `parts` are those of `Inputs`, and `invariant` and
+    `usual_rows` those of `Call`.
     """
     way, sizes, x = _prepared(*arrays, **options)
     return mlp.forward(way, sizes, x) if isinstance(way, mlp.Spec) else way(sizes, x)

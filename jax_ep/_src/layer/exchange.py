@@ -51,6 +51,7 @@ class Exchange:
     spare: int  # The spare slots of a rank. It is 0 if there is nothing to level.
     spec: PlanSpec  # Of a chunk's plan for all rounds. Each slot counts as an expert.
     capacity: int  # The rows of a round.
+    usual_rows: int  # Those that a rank gets of a chunk on average.
     zero_tail: bool
     hides_dispatch: bool  # Whether the shared expert runs beside it.
     fp8: Fp8 | None = None  # The format in which an `Mlp` takes its rows, if it trains in FP8.
@@ -90,7 +91,7 @@ class Exchange:
         zero_tail = not options.is_mlp or jax.debug_nans.value or jax.debug_infs.value
         # An overlap would keep a decode step out of its CUDA graph.
         hides_dispatch = options.has_shared_expert and group.ranks > 1 and not is_decode
-        return cls(options, group, size, spare, spec, rows, zero_tail, hides_dispatch)
+        return cls(options, group, size, spare, spec, rows, ids.size, zero_tail, hides_dispatch)
 
     @property
     def has_one_round(self) -> bool:

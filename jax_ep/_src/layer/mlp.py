@@ -140,6 +140,7 @@ def term(
     arrays: Any = params, rows, PlannedSizes(plan.group_sizes), row_weights
     options: dict[str, Any] = vars(mlp) | {"zero_tail": False, "num_sms": card.free_sms()}
     options |= {"parts": params.pop("parts", ()), "invariant": exchange.options.invariant}
+    options["usual_rows"] = exchange.usual_rows
     if exchange.fp8:
         options |= {"compute": exchange.fp8, "dtype": x.dtype}
         if exchange.is_training:

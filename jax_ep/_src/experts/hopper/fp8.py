@@ -22,6 +22,7 @@ from jax_ep._src.experts.hopper import casts, instructions, pipeline, rows
 from jax_ep._src.experts.hopper.casts import BLOCK, block
 from jax_ep._src.experts.hopper.pipeline import (
     ALIGN,
+    FEW_ROWS,
     HALF,
     STEP,
     SWIZZLED,
@@ -38,6 +39,8 @@ from jax_ep._src.runtime.card import Gpu
 
 # A tile has two parts of one block of columns each.
 _PARTS = range(2)
+# A consumer's staging buffers. In FP8 a tile's stores weigh so much that these beat a fourth stage.
+_STAGED = 5
 
 
 @jax.tree_util.register_dataclass
@@ -50,10 +53,11 @@ class _Memory:
     scales: Sequence[Ref]
     empty: Ref
     full: Sequence[Ref]
-    stages = 4
+    paired: bool = dataclasses.field(metadata={"static": True})
+    stages = 3
 
     @classmethod
-    def scratch(cls, has_scales: bool, saved: Sequence[Array] = ()) -> "_Memory":
+    def scratch(cls, paired: bool, has_scales: bool, saved: Sequence[Array] = ()) -> "_Memory":
         views = [plgpu.SMEM((cls.stages, 3 * BLOCK, BLOCK), FP8, transforms=(SWIZZLED,))]
         for array in saved[:1]:
             tiled = plgpu.TilingTransform((ALIGN, STEP)), SWIZZLED
@@ -61,16 +65,17 @@ class _Memory:
         return cls(
             pipeline.aliased(views),
             [plgpu.SMEM((cls.stages, TILE_M), jnp.float32)] * has_scales,
-            plgpu.Barrier(num_arrivals=2, num_barriers=cls.stages),
+            pipeline.empty_barriers(paired, num_arrivals=2, num_barriers=cls.stages),
             [plgpu.Barrier(num_arrivals=n, num_barriers=cls.stages) for n in (2 + has_scales, 1)],
+            paired,
         )
 
     def ring(self) -> Ring:
         left, *parts = (self.views[0].at[:, pl.ds(i * BLOCK, BLOCK)] for i in range(3))
-        return Ring([left, *self.scales, *parts], self.empty, self.full)
+        return Ring([left, *self.scales, *parts], self.empty, self.full, self.paired)
 
     def saved_ring(self) -> Ring:
-        return Ring([self.views[1]], self.empty, self.full[1:])
+        return Ring([self.views[1]], self.empty, self.full[1:], self.paired)
 
 
 def _zeros() -> list[Array]:
@@ -118,16 +123,34 @@ def multiply(
     left, rights = operands.terms[0]
     if any(operand.format.block != BLOCK for operand in (left, *rights)):
         raise Unfit("the FP8 kernel needs Fp8(block=128)")
+    if rights[0].format.name == "fp8":
+        _require_many_rows_and_tiles(call, left, rights[0])
+    blocks, paired = call.blocks(gpu), pipeline.takes_pairs(call, gpu, operands.matrix(call.form))
     if call.form is Form.W:
-        return [_weight_gradient(call, left, rights[0], sizes, call.blocks(gpu))]
-    return _rows(call, operands, epilogue, sizes, call.blocks(gpu))
+        return [_weight_gradient(call, left, rights[0], sizes, blocks, paired)]
+    return _rows(call, operands, epilogue, sizes, blocks, paired)
+
+
+def _require_many_rows_and_tiles(call: Call, x: Operand, packed: Operand) -> None:
+    """A spec may have cut the columns inside a tile."""
+    (groups, _, width), whole = packed.shape, packed.format.tiled_columns
+    if call.rows_in_use(len(x.values)) <= FEW_ROWS * groups:
+        raise Unfit("the FP8 kernel takes packed weights only for many rows")
+    if not whole or width < BLOCK or (width != whole and width % BLOCK):
+        raise Unfit("the FP8 kernel needs a scale for each 128 x 128 weights")
 
 
 def _rows(
-    call: Call, operands: Operands, epilogue: Epilogue, sizes: Array, blocks: int
+    call: Call, operands: Operands, epilogue: Epilogue, sizes: Array, blocks: int, paired: bool
 ) -> list[Any]:
     def by_columns(w: Operand) -> tuple[Array, Array]:
+        if w.format.name == "fp8":
+            return w.values, w.scales[..., ::BLOCK].view(jnp.float32)
         return casts.padded(w.values.mT if call.form is Form.Y else w.values), w.scales
+
+    def part_of(w: Ref, group: Array, n: Array, step: Array) -> Ref:
+        is_packed = len(w.shape) == 4
+        return w.at[group, step, block(n)] if is_packed else w.at[group, block(n), block(step)]
 
     shape, (left, rights) = operands.shape(call.form, sizes), operands.terms[0]
     terms = [
@@ -148,10 +171,9 @@ def _rows(
         own = pl.ds(rows.first_row(tile), TILE_M)
 
         def fill(first: Array, x: Any, weights: Sequence[Any], step: Array) -> None:
-            sources = [w[0].at[tile.group, block(n), block(step)] for w, n in parts(weights, tile)]
-            memory.ring().fill(
-                first + step, [x[0].at[own, block(step)], x[1].at[step, own], *sources]
-            )
+            sources = [part_of(w[0], tile.group, n, step) for w, n in parts(weights, tile)]
+            lefts = x[0].at[own, block(step)], x[1].at[step, own]
+            memory.ring().fill(first + step, [*lefts, *sources], tile.is_stacked)
 
         for index, term in enumerate(refs.terms):
             pipeline.repeat(term_steps, functools.partial(fill, first + index * term_steps, *term))
@@ -198,12 +220,16 @@ def _rows(
         return steps + across * len(saved)
 
     n_tiles = last // across + 1
-    outputs = results.types(n_tiles * across * BLOCK)
-    kernel = pipeline.Kernel(f"{epilogue.name}_fp8", (), rows.m_tiles, n_tiles, produce, consume)
-    return results.of(kernel(sizes, inputs, outputs, blocks, _Memory.scratch(True, saved)))
+    outputs = results.types((n_tiles + paired) * across * BLOCK)
+    name = f"{epilogue.name}_fp8"
+    kernel = pipeline.Kernel(name, (), rows.m_tiles, n_tiles, produce, consume, paired)
+    memory = _Memory.scratch(paired, True, saved)
+    return results.of(kernel(sizes, inputs, outputs, blocks, memory, _STAGED))
 
 
-def _weight_gradient(call: Call, x: Operand, y: Operand, sizes: Array, blocks: int) -> Array:
+def _weight_gradient(
+    call: Call, x: Operand, y: Operand, sizes: Array, blocks: int, paired: bool
+) -> Array:
     shape = Form.W.shape(x.shape, y.shape, len(sizes))
     inputs = casts.in_slabs(x, sizes), casts.in_slabs(y, sizes)
     height, width = (values.shape[1] for values, _ in inputs)
@@ -218,7 +244,8 @@ def _weight_gradient(call: Call, x: Operand, y: Operand, sizes: Array, blocks: i
 
         def fill(step: Array) -> None:
             parts = [y.at[slab + step, block(2 * tile.n + part)] for part in _PARTS]
-            memory.ring().fill(first + step, [x.at[slab + step, block(tile.m)], *parts])
+            left = x.at[slab + step, block(tile.m)]
+            memory.ring().fill(first + step, [left, *parts], tile.is_stacked)
 
         pipeline.repeat(steps, fill)
         return steps
@@ -253,6 +280,8 @@ def _weight_gradient(call: Call, x: Operand, y: Operand, sizes: Array, blocks: i
         last // 2 + 1,
         produce,
         consume,
+        paired,
     )
     outputs = [jax.ShapeDtypeStruct((len(sizes), height, width), call.dtype)]
-    return cut(kernel(sizes, inputs, outputs, blocks, _Memory.scratch(False))[0], shape)
+    [result] = kernel(sizes, inputs, outputs, blocks, _Memory.scratch(paired, False), _STAGED)
+    return cut(result, shape)

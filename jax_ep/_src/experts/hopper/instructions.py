@@ -72,3 +72,8 @@ def store_range(_: Any, target: Any, values: Any, begin: Any, end: Any) -> None:
             memref.store(value, target, index)
 
     values.foreach(store)
+
+
+@plgpu.inline_mgpu()
+def warpgroup_barrier(_: Any) -> None:
+    mgpu.warpgroup_barrier()

@@ -6,6 +6,10 @@ Each of the two consumers multiplies half of a tile's rows, and stores them.
 
 The blocks must stay in step. Those that read the same operand then do so at the same time, and only
 one of them gets it from memory. So a 16-bit tile takes as long if half of it is empty.
+
+For large matrices the blocks work in pairs, each a cluster. A pair takes neighbouring tiles, and
+each of its blocks copies half of the operand that those share, to both. That saves up to a third of
+the reads from L2. A stage is then empty only once the consumers of both blocks have left it.
 """
 
 import dataclasses
@@ -20,6 +24,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_ep._src.experts.forms import Call
+from jax_ep._src.experts.hopper import instructions
+from jax_ep._src.runtime.card import Gpu
+
 Ref = Any
 
 # The rows of one `wgmma`, and so of one consumer.
@@ -29,11 +37,17 @@ TILE_M = 2 * HALF
 STEP = 64
 # Operands are tiled in this many rows, so a copy of one starts at a multiple of it.
 ALIGN = 8
+# With at most so many rows for each group, a product takes as long as reading its weights.
+FEW_ROWS = 64
 
 _SWIZZLE = 128
 SWIZZLED = plgpu.SwizzleTransform(_SWIZZLE)
 # Of the SM's 227 KiB, this leaves room for the results' staging buffers and the barriers.
 _RING_BYTES = 192 * 1024
+# The axis of a cluster.
+_PAIR = "pair"
+# Pairs gain nothing if a group's matrix has fewer values than this.
+_LARGE_MATRIX = 6 * 2**20
 
 
 class Tile(NamedTuple):
@@ -44,6 +58,8 @@ class Tile(NamedTuple):
     # The tile's place in the group's part of the result, counted in tiles.
     m: Array
     n: Array
+    # In a pair: whether the other block's tile is above or below this one, and not beside it.
+    is_stacked: Any = None
 
 
 def div(x: Array, y: int | Array) -> Array:
@@ -91,6 +107,17 @@ def _band(blocks: int) -> int:
     return round(math.sqrt(2 * blocks))
 
 
+def takes_pairs(call: Call, gpu: Gpu, matrix: Sequence[int]) -> bool:
+    """The SMs that an exchange leaves may not lie in pairs, so this needs them all."""
+    return call.blocks(gpu) == gpu.sms and gpu.sms % 2 == 0 and math.prod(matrix) >= _LARGE_MATRIX
+
+
+def empty_barriers(paired: bool, **options: Any) -> Any:
+    if paired:
+        return plgpu.ClusterBarrier(collective_axes=(_PAIR,), **options)
+    return plgpu.Barrier(**options)
+
+
 def tile_width(width: int, choices: Sequence[int] = (256, 192, 128)) -> int:
     """The width that wastes least. A tile's fixed costs count as 48 more columns."""
     fitting = [tile for tile in choices if tile <= width]
@@ -106,19 +133,30 @@ class Ring:
     empty: Ref
     # With two arrays of barriers, the second is for the last buffer and the first for the others.
     full: Sequence[Ref]
+    paired: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def stages(self) -> int:
         return self.buffers[0].shape[0]
 
-    def fill(self, step: Array, sources: Sequence[Ref]) -> None:
-        """Copies one source to the start of each buffer, once the consumers have left the stage."""
+    def fill(self, step: Array, sources: Sequence[Ref], is_stacked: Any = None) -> None:
+        """Copies one source to the start of each buffer, once the consumers have left the stage.
+
+        With a tile's `is_stacked`, a pair shares the first source or else the later matrices.
+        """
         stage = rem(step, self.stages)
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            target = buffer.at[stage, pl.ds(0, source.shape[0])]
-            full = self.full[-1 if buffer is self.buffers[-1] else 0]
-            plgpu.copy_gmem_to_smem(source, target, full.at[stage])
+
+        def copy(shared: Sequence[int]) -> None:
+            for index, (source, buffer) in enumerate(zip(sources, self.buffers, strict=True)):
+                target = buffer.at[stage, pl.ds(0, source.shape[0])]
+                full = self.full[-1 if buffer is self.buffers[-1] else 0]
+                axes = _PAIR if index in shared and len(source.shape) == 2 else None
+                plgpu.copy_gmem_to_smem(source, target, full.at[stage], collective_axes=axes)
+
+        if is_stacked is None:
+            return copy([])
+        lax.cond(is_stacked, lambda: copy(range(1, len(sources))), lambda: copy([0]))
 
     def wait(self, step: Array, part: int = 0) -> list[Ref]:
         stage = rem(step, self.stages)
@@ -126,6 +164,8 @@ class Ring:
         return [buffer.at[stage] for buffer in self.buffers]
 
     def release(self, step: Array) -> None:
+        if self.paired:  # One thread arrives at a cluster's barrier for its whole warpgroup.
+            instructions.warpgroup_barrier()
         plgpu.barrier_arrive(self.empty.at[rem(step, self.stages)])
 
     def take(self, step: Array, rows: Any, count: int) -> list[Array]:
@@ -173,7 +213,7 @@ class Ring:
 
 
 class Writer:
-    """Stores one consumer's part of one tile, through two staging buffers that take turns."""
+    """Stores one consumer's part of one tile, through staging buffers that take turns."""
 
     def __init__(self, *staging: Ref) -> None:
         """It takes a view of the same buffers for each dtype."""
@@ -182,11 +222,11 @@ class Writer:
     def store(self, value: Array, target: Ref, origin: Array, column: Array, rows: Any) -> None:
         """Copies the range `rows` of `value`, whose corner lies at (`origin`, `column`)."""
         staging = self._staging[target.dtype]
-        width = staging.shape[-1]
+        count, _, width = staging.shape
         for offset in range(0, value.shape[1], width):
-            buffer = staging.at[self._stores % 2]
-            # The last tile may have ended on either buffer, so the first store waits for both.
-            plgpu.wait_smem_to_gmem(min(self._stores, 1), wait_read_only=True)
+            buffer = staging.at[self._stores % count]
+            # The last tile may have ended on any buffer, so the first store waits for all.
+            plgpu.wait_smem_to_gmem(min(self._stores, count - 1), wait_read_only=True)
             self._stores += 1
             buffer[...] = value[:, offset : offset + width].astype(buffer.dtype)
             plgpu.commit_smem()  # The copy engine must see the stores above.
@@ -228,6 +268,8 @@ class Kernel:
     produce: Callable[[Any, Ring, Tile, Array], int | Array]
     # (inputs, outputs, ring, tile, first step, which half, writer)
     consume: Callable[[Any, Sequence[Ref], Ring, Tile, Array, Array, Writer], int | Array]
+    # Whether the blocks work in pairs. One tile may then lie beyond the last of `n_tiles`.
+    paired: bool = False
 
     def fold_tiles(
         self, sizes: Ref, blocks: int, body: Callable[[Tile, Any], Any], state: Any
@@ -238,19 +280,29 @@ class Kernel:
             start, first_tile, state = carry
             end = start + sizes[index]
             m_tiles = self.m_tiles(start, end)
+            down = div(m_tiles, size)
+            stacked = down * self.n_tiles
 
             def tile(turn: Array, state: Any) -> Any:
-                number = first_tile + turn * blocks
+                number = first_tile + turn * teams
                 top = div(number, band * self.n_tiles) * band
-                rest, height = number - top * self.n_tiles, jnp.minimum(m_tiles - top, band)
+                rest, height = number - top * self.n_tiles, jnp.clip(down - top, 1, band)
                 m, n = top + rem(rest, height), div(rest, height)
-                return body(Tile(index, start, end, m, n), state)
+                if not self.paired:
+                    return body(Tile(index, start, end, m, n), state)
+                # A pair's tiles lie above each other, except in an odd last row of tiles.
+                member, is_stacked = lax.axis_index(_PAIR), number < stacked
+                m = jnp.where(is_stacked, 2 * m + member, m_tiles - 1)
+                n = jnp.where(is_stacked, n, 2 * (number - stacked) + member)
+                return body(Tile(index, start, end, m, n, is_stacked), state)
 
-            tiles = m_tiles * self.n_tiles
-            turns = div(tiles - first_tile + blocks - 1, blocks)
-            return end, first_tile + turns * blocks - tiles, lax.fori_loop(zero, turns, tile, state)
+            tiles = stacked + rem(m_tiles, size) * pl.cdiv(self.n_tiles, size)
+            turns = div(tiles - first_tile + teams - 1, teams)
+            return end, first_tile + turns * teams - tiles, lax.fori_loop(zero, turns, tile, state)
 
-        zero, band = jnp.int32(0), _band(blocks)
+        # A team is a block or a pair, and its tiles count as one.
+        zero, size = jnp.int32(0), 1 + self.paired
+        teams, band = blocks // size, _band(blocks) // size
         carry = zero, lax.axis_index("block"), state
         return lax.fori_loop(zero, jnp.int32(sizes.shape[0]), group, carry)[2]
 
@@ -259,7 +311,8 @@ class Kernel:
             return step + self.produce(inputs, ring, tile, step)
 
         steps = self.fold_tiles(sizes, blocks, produce, jnp.int32(0))
-        # Pallas requires that every arrival at a barrier is waited for.
+        # Pallas requires that every arrival at a barrier is waited for. This also keeps a block
+        # alive until the other of its pair has stopped writing to it.
         repeat(jnp.minimum(steps, ring.stages), lambda i: plgpu.barrier_wait(ring.empty.at[i]))
 
     def ring_scratch(self, dtype: Any, **empty: Any) -> Ring:
@@ -268,8 +321,9 @@ class Kernel:
         tiled = plgpu.TilingTransform((ALIGN, _SWIZZLE // dtype.itemsize)), SWIZZLED
         return Ring(
             [plgpu.SMEM((stages, *shape), dtype, transforms=tiled) for shape in self.buffers],
-            plgpu.Barrier(num_barriers=stages, **empty),
+            empty_barriers(self.paired, num_barriers=stages, **empty),
             [plgpu.Barrier(num_arrivals=len(self.buffers), num_barriers=stages)],
+            self.paired,
         )
 
     def __call__(
@@ -279,10 +333,12 @@ class Kernel:
         outputs: Sequence[jax.ShapeDtypeStruct],
         blocks: int,
         ring: Any = None,
+        staged: int = 2,
     ) -> list[Array]:
         """`inputs` is a pytree whose first leaf has the operands' dtype.
 
-        A kernel may bring the scratch of a `ring` of its own, with its `stages` and `empty`.
+        A kernel may bring the scratch of a `ring` of its own, with its `stages` and `empty`. If
+        that leaves room, each consumer may have more staging buffers, `staged` in all.
         """
 
         def body(sizes: Ref, inputs: Any, outputs: Sequence[Ref], ring: Ring, staging: Ref) -> None:
@@ -309,8 +365,9 @@ class Kernel:
         dtypes = dict.fromkeys(
             output.dtype for output in outputs if output.shape == outputs[0].shape
         )
-        staging = aliased([staging_scratch((2, 2, HALF), dtype) for dtype in dtypes])
-        return launch(self.name, body, sizes, inputs, outputs, blocks, ring=ring, staging=staging)
+        staging = aliased([staging_scratch((2, staged, HALF), dtype) for dtype in dtypes])
+        arguments = self.name, body, sizes, inputs, outputs, blocks
+        return launch(*arguments, paired=self.paired, ring=ring, staging=staging)
 
 
 def staging_scratch(rows: tuple[int, ...], dtype: Any) -> Any:
@@ -325,6 +382,7 @@ def launch(
     inputs: Any,
     outputs: Sequence[jax.ShapeDtypeStruct],
     blocks: int,
+    paired: bool = False,
     **scratch: Any,
 ) -> list[Array]:
     """Runs `body(sizes, inputs, outputs, **scratch)` on three warpgroups of each block.
@@ -343,8 +401,10 @@ def launch(
         flat_body,
         out_type=() if in_place else tuple(outputs),
         scratch_types=scratch,
-        grid=(blocks,),
+        grid=(blocks // (1 + paired),),
         grid_names=("block",),
+        cluster=(2,) * paired,
+        cluster_names=(_PAIR,) * paired,
         num_threads=3,
         thread_name="warpgroup",
         kernel_name=name,

@@ -33,6 +33,8 @@ from jax_ep._src.runtime.card import Gpu
 
 # The epilogue works on so many columns at a time, to save registers.
 CHUNK = 64
+# Up to this K, an epilogue with saved arrays takes as long as its product, and narrow tiles win.
+_SHORT = 2048
 
 
 def _padded_rows(array: Array) -> Array:
@@ -56,7 +58,7 @@ class Inputs(NamedTuple):
 def with_terms(operands: Operands, terms: Any) -> Inputs:
     """Plain loads read biases and vectors, with no check of bounds, so they cover any last tile."""
     biases = [
-        b if b is None else jnp.pad(b, ((0, 0), (0, 256 + -b.shape[1] % STEP)))
+        b if b is None else jnp.pad(b, ((0, 0), (0, 512 + -b.shape[1] % STEP)))
         for b in operands.biases
     ]
     arrays = [_padded_rows(array) for array in operands.saved if not is_for_rows(array)]
@@ -104,7 +106,7 @@ def with_biases(
 
 
 def describe(
-    call: Call, operands: Operands, epilogue: Epilogue, sizes: Array
+    call: Call, operands: Operands, epilogue: Epilogue, sizes: Array, paired: bool = False
 ) -> tuple[pipeline.Kernel, Inputs, list[jax.ShapeDtypeStruct]]:
     """The kernel, its inputs and its padded outputs.
 
@@ -119,7 +121,8 @@ def describe(
     terms = [(_padded_rows(x.values), [*map(parts_of, ws)]) for x, ws in operands.terms]
     inputs, (left, weights) = with_terms(operands, terms), terms[0]
     padded = form.shape(left.shape, weights[0][0].shape, len(sizes))
-    width = pipeline.tile_width(padded[1]) if len(weights) == 1 else 128
+    is_narrow = len(weights) > 1 or (inputs.saved and left.shape[1] <= _SHORT)
+    width = 128 if is_narrow else pipeline.tile_width(padded[1])
     term_steps = left.shape[1] // STEP
     steps = len(operands.terms) * term_steps
     # The saved arrays come through the ring too, after the operands, so they are prefetched.
@@ -133,7 +136,7 @@ def describe(
                 summed = pl.ds(step * STEP, STEP)
                 place = (summed, columns) if form is Form.Y else (columns, summed)
                 sources = [w.at[group, *place] for w in part]
-                ring.fill(first + step, [left.at[rows, summed], *sources])
+                ring.fill(first + step, [left.at[rows, summed], *sources], tile.is_stacked)
 
             group = tile.group
             for part in zip(*weights, strict=True):
@@ -185,14 +188,15 @@ def describe(
 
     buffers = [(TILE_M, STEP)] + [(STEP, width) if form is Form.Y else (width, STEP)] * len(weights)
     n_tiles = pl.cdiv(padded[1], width)
-    kernel = pipeline.Kernel(epilogue.name, buffers, m_tiles, n_tiles, produce, consume)
+    kernel = pipeline.Kernel(epilogue.name, buffers, m_tiles, n_tiles, produce, consume, paired)
     results = Results(epilogue, call.dtype, shape, CHUNK)
-    return kernel, inputs, results.types(n_tiles * width)
+    return kernel, inputs, results.types((n_tiles + paired) * width)
 
 
 def multiply(
     call: Call, operands: Operands, epilogue: Epilogue, sizes: Array, gpu: Gpu
 ) -> list[Array]:
-    kernel, inputs, outputs = describe(call, operands, epilogue, sizes)
+    paired = pipeline.takes_pairs(call, gpu, operands.matrix(call.form))
+    kernel, inputs, outputs = describe(call, operands, epilogue, sizes, paired)
     found = kernel(sizes, inputs, outputs, call.blocks(gpu))
     return Results(epilogue, call.dtype, operands.shape(call.form, sizes), CHUNK).of(found)

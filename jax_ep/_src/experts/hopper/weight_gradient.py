@@ -43,7 +43,7 @@ def count_steps(tile: Tile) -> Array:
 
 
 def describe(
-    call: Call, operands: Operands, sizes: Array
+    call: Call, operands: Operands, sizes: Array, paired: bool = False
 ) -> tuple[pipeline.Kernel, list[Array], list[Any]]:
     """The kernel, its inputs and its padded output. A saved array is added to the product."""
     [(left, [right])] = operands.terms
@@ -60,7 +60,7 @@ def describe(
 
         def fill(step: Array, arrays: Sequence[Ref], row: Array) -> None:
             parts = [a.at[pl.ds(row, STEP), c] for a, c in zip(arrays, columns, strict=True)]
-            ring.fill(first + step, parts)
+            ring.fill(first + step, parts, tile.is_stacked)
 
         leftovers, steps = [array.at[tile.group] for array in refs[2:4]], count_steps(tile)
         pipeline.repeat(whole, lambda step: fill(step, refs[:2], aligned + step * STEP))
@@ -114,6 +114,7 @@ def describe(
         pl.cdiv(y.shape[1], width),
         produce,
         consume,
+        paired,
     )
     inputs = [x, y, _leftovers(x, sizes), _leftovers(y, sizes), *addends]
     return kernel, inputs, addends or [jax.ShapeDtypeStruct(padded, call.dtype)]
@@ -122,6 +123,7 @@ def describe(
 def multiply(call: Call, operands: Operands, _: Epilogue, sizes: Array, gpu: Gpu) -> list[Array]:
     if operands.saved and call.dtype != operands.terms[0][0].values.dtype:  # The ring's dtype.
         return [multiply(call, operands._replace(saved=()), _, sizes, gpu)[0] + operands.saved[0]]
-    kernel, inputs, outputs = describe(call, operands, sizes)
+    paired = pipeline.takes_pairs(call, gpu, operands.matrix(Form.W))
+    kernel, inputs, outputs = describe(call, operands, sizes, paired)
     [result] = kernel(sizes, inputs, outputs, call.blocks(gpu))
     return [cut(result, operands.shape(Form.W, sizes))]

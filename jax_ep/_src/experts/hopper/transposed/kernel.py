@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ep._src.backends.base import FP8
 from jax_ep._src.experts.forms import Call, Epilogue, Operands, Unfit, cut, pad
 from jax_ep._src.experts.hopper import pipeline
-from jax_ep._src.experts.hopper.pipeline import HALF, Ref, Ring
+from jax_ep._src.experts.hopper.pipeline import FEW_ROWS, HALF, Ref, Ring
 from jax_ep._src.experts.hopper.transposed import decode, products, ptx, tiles
 from jax_ep._src.experts.hopper.transposed.products import ROW_BYTES
 from jax_ep._src.experts.hopper.transposed.ptx import SWIZZLED, Registers, each
@@ -34,28 +34,27 @@ from jax_ep._src.runtime.card import Gpu
 _FIT_FP8 = ("mxfp4", "fp8")
 # With more than four heights in a kernel, ptxas runs out of registers and waits for each wgmma.
 _LOW, _HIGH = (16, 32, 48, 64), (32, 64, 96, 128)
-# Plain weights come here if there are at most so many rows for each group.
-_FEW_ROWS = 64
 # An SM's 227 KiB, less the barriers, the scales of FP8 rows, the table, and their alignment.
 _SHARED_BYTES = 216 * 1024
 _MOST_STAGES = 12
 
 
-def _tiling(x: Operand, weights: Sequence[Operand], blocks: int) -> Tiling:
-    (rows, _), (groups, _, width) = x.shape, weights[0].shape
-    every: tuple[int, ...] = _LOW if rows <= _FEW_ROWS * groups else _HIGH
+def _tiling(x: Operand, weights: Sequence[Operand], rows: int, blocks: int) -> Tiling:
+    """For so many rows in use."""
+    groups, _, width = weights[0].shape
+    every: tuple[int, ...] = _LOW if rows <= FEW_ROWS * groups else _HIGH
     if x.scales is not None and weights[0].format.name == "mxfp4":
         every = tuple(h for h in every if h < 128)  # That leaves too few registers for decoding.
-    heights = tuple(h for i, h in enumerate(every) if i == 0 or every[i - 1] < rows)
-    if weights[0].format.name in HALVES:
-        return Tiling(1, 1, heights)  # With nothing to decode, one consumer keeps up.
+    heights = tuple(h for i, h in enumerate(every) if i == 0 or every[i - 1] < len(x.values))
 
     def time(tiling: Tiling) -> int:
         """That of the busiest block, for evenly spread rows. Fixed costs count as 32 columns."""
         tiles = max(min(rows, groups), rows // heights[-1]) * pl.cdiv(width, tiling.width)
         return pl.cdiv(tiles, blocks) * (tiling.width + 32)
 
-    return min(Tiling(2, 2 // len(weights), heights), Tiling(2, 1, heights), key=time)
+    # With nothing to decode, one consumer keeps up.
+    consumers = 1 if weights[0].format.name in HALVES else 2
+    return min((Tiling(consumers, n, heights) for n in (2 // len(weights), 1)), key=time)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +72,12 @@ class _Kernel:
     def ring(self, x: Operand, weights: Sequence[Operand]) -> Ring:
         dtype, w, width = x.values.dtype, weights[0], self.tiling.width
         rows = (self.tiling.heights[-1], ROW_BYTES // dtype.itemsize), dtype, SWIZZLED
-        part = (STEP, width) if w.format.name in HALVES else (width, STEP)
-        values: Any = part, w.values.dtype, SWIZZLED
-        if w.format.name in FOUR_BITS:
-            values = (width // COLUMNS, w.values.shape[3]), jnp.uint32, ()
-        buffers = [rows] * dtype.itemsize + [values] * len(weights)
+        values: Any = [((width, STEP), w.values.dtype, SWIZZLED)]
+        if w.format.name in HALVES:  # A swizzled row holds the columns of one slab.
+            values = [((STEP, HALF), w.values.dtype, SWIZZLED)] * self.tiling.slabs
+        elif w.format.name in FOUR_BITS:
+            values = [((width // COLUMNS, w.values.shape[3]), jnp.uint32, ())]
+        buffers = [rows] * dtype.itemsize + values * len(weights)
         if w.scales is not None:
             buffers += [((w.format.scale_words, width), jnp.uint32, ())] * len(weights)
         size = sum(math.prod(shape) * jnp.dtype(dtype).itemsize for shape, dtype, _ in buffers)
@@ -92,19 +92,20 @@ class _Kernel:
     def produce(self, refs: Operands, ring: Ring, row_scales: Ref, tile: Tile, turn: Array) -> None:
         [(x, weights)], columns = refs.terms, pl.ds(tile.column, self.tiling.width)
 
-        def values(w: Operand, step: Array) -> Ref:
+        def values(w: Operand, step: Array) -> list[Ref]:
             if w.format.name in HALVES:
-                return w.values.at[tile.group, pl.ds(step * STEP, STEP), columns]
+                slabs = (pl.ds(tile.column + i * HALF, HALF) for i in range(self.tiling.slabs))
+                return [w.values.at[tile.group, pl.ds(step * STEP, STEP), slab] for slab in slabs]
             if w.format.name in FOUR_BITS:
                 part = pl.ds(pipeline.div(tile.column, COLUMNS), self.tiling.width // COLUMNS)
-                return w.values.at[tile.group, step, part]
-            return w.values.at[tile.group, step, columns]
+                return [w.values.at[tile.group, step, part]]
+            return [w.values.at[tile.group, step, columns]]
 
         def fill(height: int, step: Array) -> None:
             count, words = ROW_BYTES // x.values.dtype.itemsize, weights[0].format.scale_words
             parts = (pl.ds(step * STEP + k, count) for k in range(0, STEP, count))
             sources = [x.values.at[pl.ds(tile.row, height), part] for part in parts]
-            sources += [values(w, step) for w in weights]
+            sources += [part for w in weights for part in values(w, step)]
             scales = [w.scales for w in weights if w.scales is not None]
             sources += [s.at[tile.group, pl.ds(step * words, words), columns] for s in scales]
             number = turn * self.steps + step
@@ -239,12 +240,13 @@ def multiply(
 ) -> list[Any]:
     [(x, weights)], (rows, width) = operands.terms, operands.shape(call.form, sizes)
     format, depth, blocks = weights[0].format, x.shape[1], call.blocks(gpu)
-    if format.name in HALVES and (rows > _FEW_ROWS * len(sizes) or width % COLUMNS):
+    in_use = call.rows_in_use(rows)
+    if format.name in HALVES and (in_use > FEW_ROWS * len(sizes) or width % COLUMNS):
         raise Unfit("the transposed kernel takes plain weights only for a few rows")
     x = _rows(x, format)
     casts = epilogue.fp8 == Fp8(STEP) and width % COLUMNS == 0
     casts = casts and x.scales is not None and call.dtype.itemsize == 2
-    tiling = _tiling(x, weights, blocks)
+    tiling = _tiling(x, weights, in_use, blocks)
     kernel = _Kernel(tiling, Stores(tiling, call.dtype, casts), epilogue, pl.cdiv(depth, STEP))
     padded = rows, width + -width % COLUMNS
     outputs = [jax.ShapeDtypeStruct(padded, call.dtype)] * epilogue.results

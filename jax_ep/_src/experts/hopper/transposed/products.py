@@ -88,8 +88,8 @@ def own_columns(tiling: Tiling, thread: Array) -> list[Array]:
 
 
 def of_plain_weights(work: Work) -> list[Registers]:
-    """The tensor cores read the weights from shared memory. There is one slab of each array."""
-    assert work.format.name in HALVES and work.tiling.width == HALF
+    """The tensor cores read the weights from shared memory. Each slab has a buffer."""
+    assert work.format.name in HALVES and work.tiling.consumers == 1
 
     def step(index: Array, sums: list[Registers]) -> list[Registers]:
         rows, buffers = work.wait(index)

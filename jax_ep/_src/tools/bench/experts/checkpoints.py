@@ -11,6 +11,8 @@ from jax_ep._src.common.errors import StateError
 _E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 # The largest value of each format, and how many along K share a scale. With 0 it is all of them.
 _FORMATS = {"mxfp4": (6, 32), "nvfp4": (6, 16), "int4": (7, 32), "fp8": (448, 0), "int8": (127, 0)}
+# FP8 has a scale for each such tile instead, as in DeepSeek's checkpoints.
+_TILE = 128, 128
 _GLOBAL_SCALE = 2.0**-12
 
 
@@ -50,10 +52,12 @@ def encode(w: Array, format: str) -> tuple[dict[str, Array], Array]:
     (largest, block), (experts, k, n) = _FORMATS[format], w.shape
     if k % (block or k):
         raise StateError(f"{format} needs widths that divide by {block}, unlike {k}")
-    blocks = w.mT.astype(jnp.float32).reshape(experts, n, -1, block or k)
-    stored, scales = _scales(abs(blocks).max(3) / largest, format)
-    scales = scales.repeat(block or k, 2)
-    wanted = blocks.reshape(scales.shape) / scales
+    span, wide = (1, *(_TILE if format == "fp8" else (1, block or k))), w.mT.astype(jnp.float32)
+    padding = [(0, -size % part) for size, part in zip(wide.shape, span, strict=True)]
+    most = jax.lax.reduce_window(abs(wide), 0.0, jax.lax.max, span, span, padding)
+    stored, scales = _scales(most / largest, format)
+    scales = scales.repeat(span[1], 1).repeat(span[2], 2)[:, :n, :k]
+    wanted = wide / scales
     values, meant = _values(jnp.clip(wanted, -largest, largest), format)
     arrays = {"values": values, "scales": stored}
     if format == "nvfp4":
