@@ -37,10 +37,10 @@ Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header heade
 }
 
 // Of a direct call's tilings for which `fits` holds, this finds the one that gives a channel the
-// fewest bytes. Returns false if there is none.
+// fewest bytes, with no more slices than `slice_bytes` would need. Returns false if there is none.
 template <class Fits>
 bool choose_slices(Tiling& best, const Layout& layout, const Routing& routing, Header header,
-                   int64_t width, int element_bytes, Fp8 fp8, Fits fits) {
+                   int64_t width, int element_bytes, Fp8 fp8, int slice_bytes, Fits fits) {
   Tiling whole{{}, header, routing.top_k};
   whole.cut(width, element_bytes, fp8, Tiling::kLargestSection);
   if (whole.passes > 1) return false;
@@ -49,7 +49,7 @@ bool choose_slices(Tiling& best, const Layout& layout, const Routing& routing, H
   for (const int most : {1, layout.channels / routing.tokens, 2, 4}) {
     if (most > 1 && (routing.tokens > kMostSlicedTokens || most > layout.channels)) continue;
     Tiling tiling = whole;
-    tiling.slice(width, element_bytes, fp8, most);
+    tiling.slice(width, element_bytes, fp8, min(most, max(1, ceil_div(whole.bytes, slice_bytes))));
     tiling.slices = tiling.passes;
     tiling.tokens = ceil_div(routing.tokens, layout.channels / tiling.slices);
     const int64_t choices = int64_t{tiling.tokens} * routing.top_k;
@@ -86,6 +86,72 @@ Header header_of(const DispatchCall& call, const PlanCall& small) {
   return {of_plan.words, of_plan.arrays + call.weighted};
 }
 
+// A push saves a round trip of the link, but writes each token several times, and needs a section
+// for each rank. So it is for calls that are small enough to be one step.
+bool try_direct(const Layout& layout, DispatchCall& call, const PlanCall& small, int slice_bytes) {
+  if (call.wants_weight_grads) return false;
+  Header header = header_of(call, small);
+  // A rank gets the counts for its own experts only.
+  if (small.channels) header.words = ceil_div(call.routing.local_experts, 2);
+  const auto section_of = [](const Tiling& tiling) {
+    return tiling.tile(0, tiling.tokens, 0).rows_at + int64_t{tiling.tokens} * tiling.bytes;
+  };
+  const int64_t share = min(layout.slot_bytes, Tiling::kLargestSection) / layout.ranks;
+  const int room = share / kRowAlignment * kRowAlignment;
+  const auto fits = [&](const Tiling& tiling) {
+    return tiling.tokens <= kDirectShare && tiling.tokens * layout.ranks <= kDirectTokens &&
+           int64_t{tiling.tokens} * tiling.bytes <= kPushedBytes && section_of(tiling) <= room;
+  };
+  Tiling& tiling = call.tiling;
+  if (!choose_slices(tiling, layout, call.routing, header, call.width, size_of(call.element),
+                     call.fp8, slice_bytes, fits)) {
+    return false;
+  }
+  tiling.pushed_bytes = room;
+
+  // With flags, the header has a mark for each token, and the sections lie close together.
+  Tiling flagged = tiling;
+  flagged.header.words += tiling.tokens;
+  flagged.pushed_bytes = align_rows(section_of(flagged));
+  flagged.is_flagged = true;
+  if ((call.element == Element::kByte || call.quantize) &&
+      can_be_flagged(layout, call.routing, tiling, int64_t{layout.ranks} * flagged.pushed_bytes)) {
+    tiling = flagged;
+  }
+  return true;
+}
+
+bool try_direct(const Layout& layout, CombineCall& call, int slice_bytes) {
+  const Routing& routing = call.routing;
+  const int most_tokens = call.gathers_weights ? kMostDirectTokens : kFewTokens;
+  if (routing.tokens > most_tokens) return false;
+  if (call.fp8.block || call.shares_choices) return false;
+  const auto step_bytes = [&](const Tiling& tiling) {
+    const int choices = tiling.tokens * routing.top_k;
+    return align_rows(layout.extent.node_size * direct_marks_bytes(choices)) +
+           int64_t{choices} * tiling.bytes;
+  };
+  const auto fits = [&](const Tiling& tiling) {
+    return layout.ranks == 1 ||
+           step_bytes(tiling) <= min(layout.slot_bytes, Tiling::kLargestSection);
+  };
+  Tiling& tiling = call.tiling;
+  if (!choose_slices(tiling, layout, routing, {}, call.width, size_of(call.element), {},
+                     slice_bytes, fits)) {
+    return false;
+  }
+  tiling.is_flagged = call.width * size_of(call.element) % kVectorBytes == 0 &&
+                      can_be_flagged(layout, routing, tiling, step_bytes(tiling));
+  return routing.tokens <= kFewTokens || bytes_of_all_choices(routing, tiling) <= kMostDirectBytes;
+}
+
+// A flagged call takes the widest slices that it can, since each has its own signals and headers.
+template <class Call, class... Plan>
+bool choose_direct(const Layout& layout, Call& call, const Plan&... small) {
+  return (try_direct(layout, call, small..., kFlaggedShareBytes) && call.tiling.is_flagged) ||
+         try_direct(layout, call, small..., kSmallestSliceBytes);
+}
+
 }  // namespace
 
 bool is_small_plan(int tokens, int top_k, int experts) {
@@ -109,39 +175,8 @@ void set_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small)
                                size_of(call.element), call.fp8);
 }
 
-// A push saves a round trip of the link, but writes each token several times, and needs a section
-// for each rank. So it is for calls that are small enough to be one step.
 bool set_direct_tiling(const Layout& layout, DispatchCall& call, const PlanCall& small) {
-  if (call.wants_weight_grads) return false;
-  Header header = header_of(call, small);
-  // A rank gets the counts for its own experts only.
-  if (small.channels) header.words = ceil_div(call.routing.local_experts, 2);
-  const auto section_of = [](const Tiling& tiling) {
-    return tiling.tile(0, tiling.tokens, 0).rows_at + int64_t{tiling.tokens} * tiling.bytes;
-  };
-  const int64_t share = min(layout.slot_bytes, Tiling::kLargestSection) / layout.ranks;
-  const int room = share / kRowAlignment * kRowAlignment;
-  const auto fits = [&](const Tiling& tiling) {
-    return tiling.tokens <= kDirectShare && tiling.tokens * layout.ranks <= kDirectTokens &&
-           int64_t{tiling.tokens} * tiling.bytes <= kPushedBytes && section_of(tiling) <= room;
-  };
-  Tiling& tiling = call.tiling;
-  if (!choose_slices(tiling, layout, call.routing, header, call.width, size_of(call.element),
-                     call.fp8, fits)) {
-    return false;
-  }
-  tiling.pushed_bytes = room;
-
-  // With flags, the header has a mark for each token, and the sections lie close together.
-  Tiling flagged = tiling;
-  flagged.header.words += tiling.tokens;
-  flagged.pushed_bytes = align_rows(section_of(flagged));
-  flagged.is_flagged = true;
-  if ((call.element == Element::kByte || call.quantize) &&
-      can_be_flagged(layout, call.routing, tiling, int64_t{layout.ranks} * flagged.pushed_bytes)) {
-    tiling = flagged;
-  }
-  return true;
+  return choose_direct(layout, call, small);
 }
 
 void set_tiling(const Layout& layout, CombineCall& call) {
@@ -158,25 +193,7 @@ void set_tiling(const Layout& layout, CombineCall& call) {
 }
 
 bool set_direct_tiling(const Layout& layout, CombineCall& call) {
-  const Routing& routing = call.routing;
-  const int most_tokens = call.gathers_weights ? kMostDirectTokens : kFewTokens;
-  if (routing.tokens > most_tokens || layout.ranks == 1) return false;
-  if (call.fp8.block || call.shares_choices) return false;
-  const auto step_bytes = [&](const Tiling& tiling) {
-    const int choices = tiling.tokens * routing.top_k;
-    return align_rows(layout.extent.node_size * direct_marks_bytes(choices)) +
-           int64_t{choices} * tiling.bytes;
-  };
-  const auto fits = [&](const Tiling& tiling) {
-    return step_bytes(tiling) <= min(layout.slot_bytes, Tiling::kLargestSection);
-  };
-  Tiling& tiling = call.tiling;
-  if (!choose_slices(tiling, layout, routing, {}, call.width, size_of(call.element), {}, fits)) {
-    return false;
-  }
-  tiling.is_flagged = call.width * size_of(call.element) % kVectorBytes == 0 &&
-                      can_be_flagged(layout, routing, tiling, step_bytes(tiling));
-  return routing.tokens <= kFewTokens || bytes_of_all_choices(routing, tiling) <= kMostDirectBytes;
+  return choose_direct(layout, call);
 }
 
 }  // namespace jax_ep

@@ -68,7 +68,10 @@ class DirectCombine {
       signal_node(channel_, 0);
     }
     list_terms(step);  // The last warps do this while the first ones send or signal.
-    if (!(kIsFlagged ? receive(step) : wait_for_node(channel_, 0))) return false;
+    // A rank with no neighbours needs this barrier too, before it reads the terms.
+    if (!(kIsFlagged ? receive(step) : Block::all(wait_for_own_neighbours(channel_, 0)))) {
+      return false;
+    }
     RowOps::add_terms(call_, step, lists());
     return true;
   }

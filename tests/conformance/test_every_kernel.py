@@ -118,10 +118,8 @@ def test_every_kernel_is_exact(native_backend):
             used = b"_(network|max|entry_barrier|plan_count|plan_add_counts)"
             wanted = {name for name in wanted if re.search(used, name)}
         else:
-            # A rank that is alone needs no entry barrier, no direct combine, and no flags, which
-            # are a direct kernel's last template argument.
-            unused = b"_network" + b"|entry_barrier|combine_direct|direct.*Lb1EEEv" * (
-                job.size == 1
-            )
+            # A rank that is alone needs no entry barrier, and no flags, which are a direct
+            # kernel's last template argument.
+            unused = b"_network" + b"|entry_barrier|direct.*Lb1EEEv" * (job.size == 1)
             wanted = {name for name in wanted if not re.search(unused, name)}
         assert len(names) == len(wanted), sorted(names)
