@@ -39,20 +39,23 @@ def test_an_mlp_of_any_width_lowers_to_two_kernels_that_read_the_weights_as_they
 @pytest.mark.parametrize(
     ("given", "columns", "usual_rows", "is_in_fp8_kernel"),
     [
-        ("tiles", 320, None, True),
-        ("tiles", 256, None, True),
-        ("tiles", 160, None, False),
-        ("tiles", 320, 128, False),
-        ("columns", 320, None, False),
+        ("tiles", (320, 320), None, True),
+        ("tiles", (512, 256), None, True),
+        ("tiles", (320, 160), None, False),
+        ("tiles", (192, 384), None, False),
+        ("tiles", (320, 320), 128, False),
+        ("columns", (320, 320), None, False),
     ],
 )
 def test_many_rows_take_the_fp8_kernel_if_their_weights_are_scaled_in_whole_tiles(
     given, columns, usual_rows, is_in_fp8_kernel, lower_for
 ):
-    tensors, _ = checkpoints.tensors("fp8", 2, 128, 320)
+    """The columns are those that were packed, and those after a cut or a join."""
+    tensors, _ = checkpoints.tensors("fp8", 2, 128, columns[0])
     if given == "columns":
         tensors["scales"] = np.ones((2, 320, 1), np.float32)
-    w = jax.tree.map(lambda leaf: leaf[:, :, :columns], jax_ep.pack_weights(**tensors))
+    taken = np.arange(columns[1]) % columns[0]
+    w = jax.tree.map(lambda leaf: leaf[:, :, taken], jax_ep.pack_weights(**tensors))
     call = Call(Form.Y, jnp.dtype(jnp.bfloat16), fp8=FP8, usual_rows=usual_rows)
 
     def multiply(rows, w, sizes):

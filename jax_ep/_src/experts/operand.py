@@ -48,7 +48,7 @@ class Format:
     scale_dtype: str = "float32"
     # A packed format's K and N if they were padded with zeros, or else 0.
     unpadded: tuple[int, int] = (0, 0)
-    # A packed format's whole N if each 128 of its columns have the same scales, or else 0.
+    # For "fp8": its whole N if each 128 of its columns have the same scales, or else 0.
     tiled_columns: int = 0
 
     @property

@@ -208,5 +208,6 @@ def pack_weights(
         block = STEP * jnp.dtype(dtype).itemsize // 4
         block = block if span[1] == k else math.gcd(block, span[1])
     unpadded = k if k % STEP else 0, n if n % COLUMNS else 0
-    stored = Format(format, block, dtype, unpadded, n if span[0] > 1 else 0)
+    is_tiled = format == "fp8" and span[0] > 1
+    stored = Format(format, block, dtype, unpadded, n * is_tiled)
     return _pack_sharded(values, scales, global_scale, format=stored, span=span)

@@ -110,6 +110,7 @@ def _accumulate(
             product = lax.optimization_barrier(product)
             if part == 1:
                 ring.release(first + step)
+            # This becomes one `fma`, and so gives the bits of the kernel for few rows.
             sums[part] = lax.optimization_barrier(sums[part] + product * of_parts[part])
         return sums, upcoming
 
@@ -132,11 +133,11 @@ def multiply(
 
 
 def _require_many_rows_and_tiles(call: Call, x: Operand, packed: Operand) -> None:
-    """A spec may have cut the columns inside a tile."""
+    """Specs may have cut or joined the columns inside a tile."""
     (groups, _, width), whole = packed.shape, packed.format.tiled_columns
     if call.rows_in_use(len(x.values)) <= FEW_ROWS * groups:
         raise Unfit("the FP8 kernel takes packed weights only for many rows")
-    if not whole or width < BLOCK or (width != whole and width % BLOCK):
+    if not whole or width < BLOCK or (width != whole and (width % BLOCK or whole % width)):
         raise Unfit("the FP8 kernel needs a scale for each 128 x 128 weights")
 
 
