@@ -158,7 +158,8 @@ def _add_rounds(
     """Adds the rounds from 1 on to the first one's two terms, in float32.
 
     The arrays `by_expert` are too large for a wider copy, and need none. An expert's rows are
-    consecutive, so only the last expert of a round goes on in the next, and only its sum is wide.
+    consecutive, so only the last expert of a round goes on in the next, and only its sum needs
+    more bits. What rounding took from that sum is carried over, in bfloat16.
     """
     plans_of, one = functools.partial(_plans, exchange, whole), jnp.int32(1)
     body, closure = compat.closure_convert(lambda number: of_round(plans_of(number)), one)
@@ -174,31 +175,43 @@ def _add_rounds(
         return jnp.minimum(last, whole[0].counts.size - 1)
 
     def add_one(number: Array, state: Tree) -> Tree:
-        sums, by_expert, open_sums = state
+        sums, by_expert, carries = state
         terms, expert_terms = body(stage_types.of_loop_inputs(closure), number)
-        before, after = last_experts(number - 1), last_experts(number)
-
-        def add(total: Array, wide: Array, term: Array) -> tuple[Array, Array]:
-            wide += term[before].astype(wide.dtype)
-            total = (total + term).at[before].set(wide.astype(total.dtype))
-            goes_on = jnp.expand_dims(before == after, range(1, wide.ndim))
-            return total, jnp.where(goes_on, wide, _widened(total[after]))
-
-        pairs = list(map(add, by_expert, open_sums, expert_terms))
-        by_expert, open_sums = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), sums, terms), by_expert, open_sums
+        add = functools.partial(_add_with_carry, last_experts(number - 1), last_experts(number))
+        pairs = list(map(add, by_expert, carries, expert_terms))
+        by_expert, carries = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), sums, terms), by_expert, carries
 
     def add_all(state: Tree) -> Tree:
         is_due, sums, by_expert = state
-        open_sums = [total[last_experts(one - 1)] for total in by_expert]
-        wide, open_sums = jax.tree.map(_widened, (sums, open_sums))
-        wide, by_expert, _ = lax.fori_loop(one, count, add_one, (wide, by_expert, open_sums))
+        first = last_experts(one - 1)
+        carries = [
+            jnp.zeros_like(total[first], jnp.bfloat16) if total.dtype.itemsize < 4 else None
+            for total in by_expert
+        ]
+        state = jax.tree.map(_widened, sums), by_expert, carries
+        wide, by_expert, _ = lax.fori_loop(one, count, add_one, state)
         sums = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, sums)
         return jnp.zeros_like(is_due), sums, by_expert
 
     # The casts must not run when there is only one round. They are in a loop of one step at most,
     # and not in a conditional, since XLA may copy what passes through a conditional.
     return lax.while_loop(lambda state: state[0], add_all, (count > 1, sums, [*by_expert]))[1:]
+
+
+def _add_with_carry(
+    before: Array, after: Array, total: Array, carry: Array | None, term: Array
+) -> tuple[Array, Array | None]:
+    """`before` and `after` are each chunk's last expert in the round before, and in this one."""
+    if carry is None:
+        return total + term, None
+    wide = _widened(total[before]) + _widened(carry) + _widened(term[before])
+    # The first barrier lets XLA add in place. Without the second, it may skip the rounding.
+    wide, total = lax.optimization_barrier((wide, total))
+    total = lax.optimization_barrier((total + term).at[before].set(wide.astype(total.dtype)))
+    lost = wide - _widened(total[before])
+    goes_on = jnp.expand_dims(before == after, range(1, wide.ndim))
+    return total, jnp.where(goes_on & jnp.isfinite(lost), lost, 0).astype(carry.dtype)
 
 
 def _widened(x: Array) -> Array:
