@@ -270,6 +270,15 @@ def test_the_fp8_kernel_casts_the_hidden_rows_by_the_rule_in_the_interpreter(mon
     problems.assert_close(run("gpu"), wanted, 0.01)
 
 
+def check_a_cast_of_more_tiles_than_a_grid_is_high():
+    count = 2**23 + 128
+    rows = jnp.broadcast_to(jnp.arange(count)[:, None] % 7 + 1, (count, 128)).astype(BFLOAT16)
+    cast = jax.jit(
+        lambda rows, sizes: choice.cast(rows, Fp8(), [Form.Y], sizes, choice.local_gpu())[0]
+    )
+    assert jax.jit(lambda a, b: (a.dequantize() == b).all())(cast(rows, np.int32([count])), rows)
+
+
 # These give each block several tiles, each tile more steps than there are stages, and a last tile
 # that is partly outside the array.
 LARGE = {
@@ -315,6 +324,7 @@ CHECKS = {
     "fp8-training-no-gate": lambda: training.check_mlp(
         1e-3, 0.1, Fp8(scale="pow2"), jax.nn.gelu, gated=False, shape=(304, 384, 384)
     ),
+    "fp8-tall": check_a_cast_of_more_tiles_than_a_grid_is_high,
     "fp8-zero-scales": training.check_rows_whose_scale_is_zero,
     "fp8-loss-scales": lambda: training.check_loss_scales_and_nan(shape=(304, 256, 256)),
     "weighted": lambda: training.check_mlp(

@@ -4,6 +4,7 @@ Memory bounds them. A block takes one tile of 128 x 128, and the several blocks 
 other's copies.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from jax_ep._src.experts.hopper.pipeline import (
     div,
     load,
     load_vector,
+    rem,
     spread,
 )
 from jax_ep._src.experts.operand import Format, Operand
@@ -87,18 +89,20 @@ def _launch(
     **scratch: Any,
 ) -> list[Array]:
     """Runs `body(the block's indices, *inputs, *outputs, **scratch)`."""
-    axes = tuple(f"axis{index}" for index in range(len(grid)))
 
     def with_indices(*refs: Ref, **scratch: Any) -> None:
-        body([*map(lax.axis_index, axes)], *refs, **scratch)
+        # The grid is flat, since CUDA's second dimension ends at 65,535.
+        number = lax.axis_index("block")
+        indices = [rem(div(number, math.prod(grid[i + 1 :])), size) for i, size in enumerate(grid)]
+        body(indices, *refs, **scratch)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     kernel = plgpu.kernel(
         with_indices,
         out_type=tuple(jax.ShapeDtypeStruct(*output) for output in outputs),
         scratch_types=scratch,
-        grid=tuple(grid),
-        grid_names=axes,
+        grid=(math.prod(grid),),
+        grid_names=("block",),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
             reduction_scratch_bytes=128, lowering_semantics=plgpu.LoweringSemantics.Lane
