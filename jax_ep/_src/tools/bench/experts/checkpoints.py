@@ -31,7 +31,8 @@ def _scales(least: Array, format: str) -> tuple[Array, Array]:
 def _values(wanted: Array, format: str) -> tuple[Array, Array]:
     """As they are stored, and in float32."""
     if format == "fp8":
-        stored = wanted.astype(jnp.float8_e4m3fn)
+        # Without the barrier, XLA drops the two casts on a GPU, and with them the rounding.
+        stored = jax.lax.optimization_barrier(wanted.astype(jnp.float8_e4m3fn))
         return stored, stored.astype(jnp.float32)
     meant = jnp.round(wanted)
     if format == "int8":
