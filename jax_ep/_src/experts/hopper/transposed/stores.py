@@ -11,12 +11,13 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_ep._src.backends.xla_fp8 import LARGEST, LEAST_OF_VALUES
+from jax_ep._src.experts.hopper.casts import scales_for
 from jax_ep._src.experts.hopper.pipeline import HALF, Ref, div, rem
 from jax_ep._src.experts.hopper.transposed import ptx
 from jax_ep._src.experts.hopper.transposed.ptx import Registers, each
 from jax_ep._src.experts.hopper.transposed.tiles import Tile, Tiling
 from jax_ep._src.experts.operand import STEP
+from jax_ep._src.fp8 import Fp8
 
 _WARPGROUP = 128
 # Pallas uses the named barriers below this one.
@@ -108,11 +109,12 @@ def _in_fp8(pairs: Registers, dtype: Any) -> tuple[Registers, Array]:
         return each("max.NaN.f32", first, second)[0]
 
     low, high = ptx.unpack(pairs, dtype)
-    largest = larger(functools.reduce(larger, each("abs.f32", low + high)), float(LEAST_OF_VALUES))
+    largest = functools.reduce(larger, each("abs.f32", low + high))
     for distance in (1, 2, 4, 8):
         text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
         largest = larger(largest, *ptx.run(text, "f", largest))
-    [scale] = each("div.rn.f32", largest, float(LARGEST))
-    [inverse] = each("rcp.rn.f32", scale)
+    # A GPU's divisions are approximate, so these must be the same as those of `casts.by_rows`.
+    scale = scales_for(largest, Fp8())
+    inverse = 1 / scale
     low, high = (each("mul.rn.f32", half, inverse) for half in (low, high))
     return ptx.pack_fp8(low[::2], high[::2], low[1::2], high[1::2]), scale
