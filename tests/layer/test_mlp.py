@@ -167,7 +167,8 @@ def test_an_activation_may_close_over_a_parameter(nan_tails):
     assert_close(found, wanted)
 
 
-def test_nan_in_the_tail_reaches_no_tangent_or_second_derivative(nan_tails):
+@pytest.mark.parametrize("capacity_factor", [4, 0.75], ids=["one round", "several"])
+def test_nan_in_the_tail_reaches_no_tangent_or_second_derivative(nan_tails, capacity_factor):
     start()
     ids, arrays = mlp_inputs()
 
@@ -178,7 +179,8 @@ def test_nan_in_the_tail_reaches_no_tangent_or_second_derivative(nan_tails):
 
         return quick_jit(lambda *xs: jax.jvp(first, xs, xs))(*arrays)
 
-    assert_close(second(functools.partial(with_mlp, capacity_factor=4)), second(dense_mlp))
+    ours = functools.partial(with_mlp, capacity_factor=capacity_factor)
+    assert_close(second(ours), second(dense_mlp))
     assert nan_tails
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from jax_ep._src.backends.base import Array, Tree
 from jax_ep._src.primitives.define import varying_over
@@ -43,4 +43,5 @@ _retyped_p = Primitive("jax_ep_retyped")
 _retyped_p.def_abstract_eval(lambda aval, **_: aval)
 _retyped_p.def_impl(lambda x, **_: x)
 mlir.register_lowering(_retyped_p, lambda _, x, **__: [x])
+ad.deflinear2(_retyped_p, lambda cotangent, _, **__: [cotangent])
 batching.fancy_primitive_batchers[_retyped_p] = _batch
