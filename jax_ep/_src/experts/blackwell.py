@@ -20,7 +20,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.experts.forms import Call, Epilogue, Form, Operands, cut
 from jax_ep._src.experts.hopper import pipeline, rows, weight_gradient
-from jax_ep._src.experts.hopper.pipeline import STEP, TILE_M, Ref, Ring, Tile, rem, repeat
+from jax_ep._src.experts.hopper.base import STEP, TILE_M, Ref, load_vector, rem, repeat, spread
+from jax_ep._src.experts.hopper.pipeline import Tile
+from jax_ep._src.experts.hopper.ring import Ring
+from jax_ep._src.experts.hopper.writer import Writer, staging_scratch
 from jax_ep._src.runtime.card import Gpu
 
 # Tensor memory has 512 columns, in two slots.
@@ -92,9 +95,9 @@ class _Product:
         else:
             origin, bounds = rows.first_row(tile), (tile.start, tile.end)
         own = [jnp.clip(bound - origin, 0, TILE_M) for bound in bounds]
-        writer, layout = pipeline.Writer(staging), plgpu.Layout.TCGEN05
+        writer, layout = Writer(staging), plgpu.Layout.TCGEN05
         refs = () if self.form is Form.W else inputs.vectors
-        vectors = [pipeline.load_vector(ref.at[pl.ds(origin, TILE_M)], 0, layout) for ref in refs]
+        vectors = [load_vector(ref.at[pl.ds(origin, TILE_M)], 0, layout) for ref in refs]
         plgpu.barrier_wait(sums.summed.at[rem(turn, 2)])
         for offset in range(0, self.width, rows.CHUNK):
             column = tile.n * self.width + offset
@@ -108,7 +111,7 @@ class _Product:
                 values = [jnp.where(tile.start < tile.end, values[0], 0)]
             else:
                 values = rows.with_biases(values, inputs.biases, tile.group, column, layout)
-            values += [pipeline.spread(vector, values[0].shape, 0, layout) for vector in vectors]
+            values += [spread(vector, values[0].shape, 0, layout) for vector in vectors]
             # Without the barrier, float32 intermediates stay live across the stores, and spill.
             values = lax.optimization_barrier(
                 [v.astype(staging.dtype) for v in self.epilogue(*values)]
@@ -150,7 +153,7 @@ class _Product:
         scratch = {
             "ring": kernel.ring_scratch(jax.tree.leaves(inputs)[0].dtype, orders_tensor_core=True),
             "sums": _Sums(plgpu.TMEM((TILE_M, 2 * _SLOT), jnp.float32), slots, slots),
-            "staging": pipeline.staging_scratch((2, TILE_M), outputs[0].dtype),
+            "staging": staging_scratch((2, TILE_M), outputs[0].dtype),
         }
         return pipeline.launch(kernel.name, body, sizes, inputs, outputs, blocks, **scratch)
 

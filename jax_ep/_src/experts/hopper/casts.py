@@ -18,7 +18,7 @@ from jax_ep._src.backends import xla_fp8
 from jax_ep._src.backends.base import FP8
 from jax_ep._src.experts.forms import Form, cut, pad
 from jax_ep._src.experts.hopper import instructions
-from jax_ep._src.experts.hopper.pipeline import (
+from jax_ep._src.experts.hopper.base import (
     ALIGN,
     STEP,
     SWIZZLED,

@@ -19,8 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ep._src.backends.base import FP8
 from jax_ep._src.experts.forms import Call, Epilogue, Form, Operands, Unfit, cut
 from jax_ep._src.experts.hopper import casts, instructions, pipeline, rows
-from jax_ep._src.experts.hopper.casts import BLOCK, block
-from jax_ep._src.experts.hopper.pipeline import (
+from jax_ep._src.experts.hopper.base import (
     ALIGN,
     FEW_ROWS,
     HALF,
@@ -28,12 +27,17 @@ from jax_ep._src.experts.hopper.pipeline import (
     SWIZZLED,
     TILE_M,
     Ref,
-    Ring,
-    Tile,
+    aliased,
+    div,
     load_vector,
+    repeat,
     spread,
 )
+from jax_ep._src.experts.hopper.casts import BLOCK, block
+from jax_ep._src.experts.hopper.pipeline import Tile
 from jax_ep._src.experts.hopper.results import Results
+from jax_ep._src.experts.hopper.ring import Ring, empty_barriers
+from jax_ep._src.experts.hopper.writer import Writer
 from jax_ep._src.experts.operand import Operand
 from jax_ep._src.runtime.card import Gpu
 
@@ -63,9 +67,9 @@ class _Memory:
             tiled = plgpu.TilingTransform((ALIGN, STEP)), SWIZZLED
             views.append(plgpu.SMEM((cls.stages, 3 * HALF, BLOCK), array.dtype, transforms=tiled))
         return cls(
-            pipeline.aliased(views),
+            aliased(views),
             [plgpu.SMEM((cls.stages, TILE_M), jnp.float32)] * has_scales,
-            pipeline.empty_barriers(paired, num_arrivals=2, num_barriers=cls.stages),
+            empty_barriers(paired, num_arrivals=2, num_barriers=cls.stages),
             [plgpu.Barrier(num_arrivals=n, num_barriers=cls.stages) for n in (2 + has_scales, 1)],
             paired,
         )
@@ -177,7 +181,7 @@ def _rows(
             memory.ring().fill(first + step, [*lefts, *sources], tile.is_stacked)
 
         for index, term in enumerate(refs.terms):
-            pipeline.repeat(term_steps, functools.partial(fill, first + index * term_steps, *term))
+            repeat(term_steps, functools.partial(fill, first + index * term_steps, *term))
         for index, (ref, n) in enumerate(parts(refs.saved, tile)):
             memory.saved_ring().fill(first + steps + index, [ref.at[own, block(n)]])
         return steps + across * len(saved)
@@ -189,7 +193,7 @@ def _rows(
         tile: Tile,
         first: Array,
         half: Array,
-        writer: pipeline.Writer,
+        writer: Writer,
     ) -> int:
         def load_scales(weights: Sequence[Any], step: Array) -> list[Array]:
             order = 1 if call.form is Form.Y else -1
@@ -237,7 +241,7 @@ def _weight_gradient(
     last = pl.cdiv(shape[2], BLOCK) - 1
 
     def slabs(tile: Tile) -> tuple[Array, Array]:
-        count = pipeline.div(tile.end - tile.start + BLOCK - 1, BLOCK)
+        count = div(tile.end - tile.start + BLOCK - 1, BLOCK)
         return casts.first_slab(tile.group, tile.start), count
 
     def produce(refs: Any, memory: Any, tile: Tile, first: Array) -> Array:
@@ -248,7 +252,7 @@ def _weight_gradient(
             left = x.at[slab + step, block(tile.m)]
             memory.ring().fill(first + step, [left, *parts], tile.is_stacked)
 
-        pipeline.repeat(steps, fill)
+        repeat(steps, fill)
         return steps
 
     def consume(
@@ -258,7 +262,7 @@ def _weight_gradient(
         tile: Tile,
         first: Array,
         half: Array,
-        writer: pipeline.Writer,
+        writer: Writer,
     ) -> Array:
         ((_, of_x), (_, of_y)), (slab, steps) = refs, slabs(tile)
 

@@ -1,4 +1,4 @@
-"""What the Hopper kernels share: the order of tiles, the ring of stages, and the stores.
+"""How a grouped matmul runs on Hopper: the order of its tiles, its warpgroups, and its launch.
 
 A block stays on its SM and takes every n-th tile of the result. It has three warpgroups. The
 producer copies operands into a ring of stages in shared memory, and runs ahead into the next tile.
@@ -13,7 +13,6 @@ the reads from L2. A stage is then empty only once the consumers of both blocks 
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,27 +24,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.experts.forms import Call
-from jax_ep._src.experts.hopper import instructions
+from jax_ep._src.experts.hopper.base import (
+    ALIGN,
+    HALF,
+    SWIZZLE_BYTES,
+    SWIZZLED,
+    Ref,
+    aliased,
+    div,
+    rem,
+    repeat,
+)
+from jax_ep._src.experts.hopper.ring import PAIR, Ring, empty_barriers
+from jax_ep._src.experts.hopper.writer import Writer, staging_scratch
 from jax_ep._src.runtime.card import Gpu
 
-Ref = Any
-
-# The rows of one `wgmma`, and so of one consumer.
-HALF = 64
-TILE_M = 2 * HALF
-# The 16-bit values in one swizzled row of 128 bytes. Each step sums over so many.
-STEP = 64
-# Operands are tiled in this many rows, so a copy of one starts at a multiple of it.
-ALIGN = 8
-# With at most so many rows for each group, a product takes as long as reading its weights.
-FEW_ROWS = 64
-
-_SWIZZLE = 128
-SWIZZLED = plgpu.SwizzleTransform(_SWIZZLE)
 # Of the SM's 227 KiB, this leaves room for the results' staging buffers and the barriers.
 _RING_BYTES = 192 * 1024
-# The axis of a cluster.
-_PAIR = "pair"
 # Pairs gain nothing if a group's matrix has fewer values than this.
 _LARGE_MATRIX = 6 * 2**20
 
@@ -62,42 +57,6 @@ class Tile(NamedTuple):
     is_stacked: Any = None
 
 
-def div(x: Array, y: int | Array) -> Array:
-    """`x // y` without the corrections for negative numbers."""
-    return lax.div(x, jnp.int32(y))
-
-
-def rem(x: Array, y: int | Array) -> Array:
-    return lax.rem(x, jnp.int32(y))
-
-
-def repeat(count: int | Array, body: Callable[[Array], None]) -> None:
-    lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda index, _: body(index), None)
-
-
-def load(ref: Ref, layout: Any) -> Array:
-    # JAX 0.10 requires an index here, and later versions deprecate it.
-    index = [()] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
-
-
-def load_vector(ref: Ref, axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
-    """Reads memory straight into the registers that hold that axis of an accumulator."""
-    return load(ref, layout.reduce(1 - axis))
-
-
-def spread(
-    vector: Array, shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA
-) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
-
-
-def aliased(views: Sequence[Any]) -> Any:
-    """Scratch of which a kernel gets a list of these views."""
-    union = (pl if hasattr(pl, "RefUnion") else plgpu).RefUnion  # JAX 0.12 has moved it.
-    return union(*views) if len(views) > 1 else list(views)
-
-
 def _band(blocks: int) -> int:
     """Tiles go down a band of so many before they go across.
 
@@ -112,146 +71,10 @@ def takes_pairs(call: Call, gpu: Gpu, matrix: Sequence[int]) -> bool:
     return call.blocks(gpu) == gpu.sms and gpu.sms % 2 == 0 and math.prod(matrix) >= _LARGE_MATRIX
 
 
-def empty_barriers(paired: bool, **options: Any) -> Any:
-    if paired:
-        return plgpu.ClusterBarrier(collective_axes=(_PAIR,), **options)
-    return plgpu.Barrier(**options)
-
-
 def tile_width(width: int, choices: Sequence[int] = (256, 192, 128)) -> int:
     """The width that wastes least. A tile's fixed costs count as 48 more columns."""
     fitting = [tile for tile in choices if tile <= width]
     return min(fitting, key=lambda tile: pl.cdiv(width, tile) * (tile + 48))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Ring:
-    """Each warpgroup counts its steps. Step i uses stage i modulo the number of stages."""
-
-    buffers: Sequence[Ref]
-    empty: Ref
-    # With two arrays of barriers, the second is for the last buffer and the first for the others.
-    full: Sequence[Ref]
-    paired: bool = dataclasses.field(default=False, metadata={"static": True})
-
-    @property
-    def stages(self) -> int:
-        return self.buffers[0].shape[0]
-
-    def fill(self, step: Array, sources: Sequence[Ref], is_stacked: Any = None) -> None:
-        """Copies one source to the start of each buffer, once the consumers have left the stage.
-
-        With a tile's `is_stacked`, a pair shares the first source or else the later matrices.
-        """
-        stage = rem(step, self.stages)
-        pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
-
-        def copy(shared: Sequence[int]) -> None:
-            for index, (source, buffer) in enumerate(zip(sources, self.buffers, strict=True)):
-                target = buffer.at[stage, pl.ds(0, source.shape[0])]
-                full = self.full[-1 if buffer is self.buffers[-1] else 0]
-                axes = _PAIR if index in shared and len(source.shape) == 2 else None
-                plgpu.copy_gmem_to_smem(source, target, full.at[stage], collective_axes=axes)
-
-        if is_stacked is None:
-            return copy([])
-        lax.cond(is_stacked, lambda: copy(range(1, len(sources))), lambda: copy([0]))
-
-    def wait(self, step: Array, part: int = 0) -> list[Ref]:
-        stage = rem(step, self.stages)
-        plgpu.barrier_wait(self.full[part].at[stage])
-        return [buffer.at[stage] for buffer in self.buffers]
-
-    def release(self, step: Array) -> None:
-        if self.paired:  # One thread arrives at a cluster's barrier for its whole warpgroup.
-            instructions.warpgroup_barrier()
-        plgpu.barrier_arrive(self.empty.at[rem(step, self.stages)])
-
-    def take(self, step: Array, rows: Any, count: int) -> list[Array]:
-        """Reads those rows of a stage's first buffers, and releases it."""
-        values = [buffer[rows] for buffer in self.wait(step)[:count]]
-        plgpu.commit_smem()  # The reads must end before the copy engine refills the stage.
-        self.release(step)
-        return values
-
-    def skip(self, first: Array, steps: Array) -> None:
-        """An idle consumer releases the stages, and leaves the tensor cores to the other."""
-
-        def step(index: Array) -> None:
-            for part in range(len(self.full)):
-                self.wait(first + index, part)
-            self.release(first + index)
-
-        repeat(steps, step)
-
-    def accumulate(
-        self,
-        first: Array,
-        steps: int | Array,
-        is_busy: bool | Array,
-        widths: Sequence[int],
-        multiply: Callable[[Sequence[Ref], Sequence[Ref]], None],
-    ) -> list[Array]:
-        """Sums `multiply(accumulators, buffers)`, one `wgmma` an accumulator, over the steps."""
-        busy = jnp.where(is_busy, jnp.int32(steps), 0)
-
-        def run(*accumulators: Ref) -> list[Array]:
-            def step(index: Array) -> None:
-                multiply(accumulators, self.wait(first + index))
-                # This step's products stay in flight, and the last step's have read their stage.
-                plgpu.wgmma_wait(len(accumulators))
-                pl.when(index > 0)(lambda: self.release(first + index - 1))
-
-            repeat(busy, step)
-            return [accumulator[...] for accumulator in accumulators]
-
-        self.skip(first, steps - busy)
-        sums = pl.run_scoped(run, *(plgpu.ACC((HALF, width), jnp.float32) for width in widths))
-        pl.when(busy > 0)(lambda: self.release(first + busy - 1))
-        return sums
-
-
-class Writer:
-    """Stores one consumer's part of one tile, through staging buffers that take turns."""
-
-    def __init__(self, *staging: Ref) -> None:
-        """It takes a view of the same buffers for each dtype."""
-        self._staging, self._stores = {view.dtype: view for view in staging}, 0
-
-    def store(self, value: Array, target: Ref, origin: Array, column: Array, rows: Any) -> None:
-        """Copies the range `rows` of `value`, whose corner lies at (`origin`, `column`)."""
-        staging = self._staging[target.dtype]
-        count, _, width = staging.shape
-        for offset in range(0, value.shape[1], width):
-            buffer = staging.at[self._stores % count]
-            # The last tile may have ended on any buffer, so the first store waits for all.
-            plgpu.wait_smem_to_gmem(min(self._stores, count - 1), wait_read_only=True)
-            self._stores += 1
-            buffer[...] = value[:, offset : offset + width].astype(buffer.dtype)
-            plgpu.commit_smem()  # The copy engine must see the stores above.
-            end = jnp.where(column + offset < target.shape[1], rows[1], rows[0])
-            _copy_rows(buffer, target, origin, column + offset, rows[0], end)
-
-
-def _copy_rows(
-    buffer: Ref, target: Ref, origin: Array, column: Array, first: Array, end: Array
-) -> None:
-    """A copy's shape is static, so a part of the rows takes several, as one commit group.
-
-    With no rows the group is empty, but it still counts in the `Writer`'s waits.
-    """
-
-    def copy(size: int, first: Array, index: Array) -> None:
-        row = first + index * size
-        part = target.at[pl.ds(origin + row, size), pl.ds(column, buffer.shape[1])]
-        plgpu.copy_smem_to_gmem(buffer.at[pl.ds(row, size)], part, commit_group=False)
-
-    for size in (HALF, 8, 1):
-        count = div(end - first, size)
-        repeat(count, functools.partial(copy, size, first))
-        first += count * size
-    plgpu.commit_smem_to_gmem_group()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -291,7 +114,7 @@ class Kernel:
                 if not self.paired:
                     return body(Tile(index, start, end, m, n), state)
                 # A pair's tiles lie above each other, except in an odd last row of tiles.
-                member, is_stacked = lax.axis_index(_PAIR), number < stacked
+                member, is_stacked = lax.axis_index(PAIR), number < stacked
                 m = jnp.where(is_stacked, 2 * m + member, m_tiles - 1)
                 n = jnp.where(is_stacked, n, 2 * (number - stacked) + member)
                 return body(Tile(index, start, end, m, n, is_stacked), state)
@@ -318,7 +141,7 @@ class Kernel:
     def ring_scratch(self, dtype: Any, **empty: Any) -> Ring:
         """The memory of a ring. `empty` has the options of the barriers that release its stages."""
         stages = _RING_BYTES // (sum(map(math.prod, self.buffers)) * dtype.itemsize)
-        tiled = plgpu.TilingTransform((ALIGN, _SWIZZLE // dtype.itemsize)), SWIZZLED
+        tiled = plgpu.TilingTransform((ALIGN, SWIZZLE_BYTES // dtype.itemsize)), SWIZZLED
         return Ring(
             [plgpu.SMEM((stages, *shape), dtype, transforms=tiled) for shape in self.buffers],
             empty_barriers(self.paired, num_barriers=stages, **empty),
@@ -370,11 +193,6 @@ class Kernel:
         return launch(*arguments, paired=self.paired, ring=ring, staging=staging)
 
 
-def staging_scratch(rows: tuple[int, ...], dtype: Any) -> Any:
-    """A `Writer`'s memory. It is not tiled, so that a copy can start at any of its rows."""
-    return plgpu.SMEM((*rows, _SWIZZLE // dtype.itemsize), dtype, transforms=(SWIZZLED,))
-
-
 def launch(
     name: str,
     body: Callable[..., None],
@@ -404,7 +222,7 @@ def launch(
         grid=(blocks // (1 + paired),),
         grid_names=("block",),
         cluster=(2,) * paired,
-        cluster_names=(_PAIR,) * paired,
+        cluster_names=(PAIR,) * paired,
         num_threads=3,
         thread_name="warpgroup",
         kernel_name=name,

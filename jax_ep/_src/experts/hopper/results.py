@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ep._src.backends.base import FP8
 from jax_ep._src.experts.forms import Epilogue, cut
 from jax_ep._src.experts.hopper import casts, instructions
-from jax_ep._src.experts.hopper.pipeline import ALIGN, HALF, STEP, TILE_M, Ref, Writer, div
+from jax_ep._src.experts.hopper.base import ALIGN, HALF, STEP, TILE_M, Ref, div
+from jax_ep._src.experts.hopper.writer import Writer
 
 
 @dataclasses.dataclass(frozen=True)

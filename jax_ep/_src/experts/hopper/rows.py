@@ -16,19 +16,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.experts.forms import Call, Epilogue, Form, Operands, pad
 from jax_ep._src.experts.hopper import pipeline
-from jax_ep._src.experts.hopper.pipeline import (
+from jax_ep._src.experts.hopper.base import (
     ALIGN,
     HALF,
     STEP,
     TILE_M,
     Ref,
-    Ring,
-    Tile,
     div,
     load_vector,
+    repeat,
     spread,
 )
+from jax_ep._src.experts.hopper.pipeline import Tile
 from jax_ep._src.experts.hopper.results import Results
+from jax_ep._src.experts.hopper.ring import Ring
+from jax_ep._src.experts.hopper.writer import Writer
 from jax_ep._src.runtime.card import Gpu
 
 # The epilogue works on so many columns at a time, to save registers.
@@ -142,7 +144,7 @@ def describe(
             for part in zip(*weights, strict=True):
                 is_here = len(weights[0]) == 1 or (group >= 0) & (group < part[0].shape[0])
                 count = term_steps if is_here is True else jnp.where(is_here, term_steps, 0)
-                pipeline.repeat(count, functools.partial(fill, part, group))
+                repeat(count, functools.partial(fill, part, group))
                 group -= part[0].shape[0]
 
         def fill_saved(step: Array) -> None:
@@ -154,7 +156,7 @@ def describe(
         for index, term in enumerate(refs.terms):
             fill_term(first + index * term_steps, *term)
         if saved_steps:
-            pipeline.repeat(saved_steps, fill_saved)
+            repeat(saved_steps, fill_saved)
         return steps + saved_steps
 
     def consume(
@@ -164,7 +166,7 @@ def describe(
         tile: Tile,
         first: Array,
         half: Array,
-        writer: pipeline.Writer,
+        writer: Writer,
     ) -> int:
         mine, own = pl.ds(half * HALF, HALF), own_rows(tile, half)
         vectors = [load_vector(ref.at[pl.ds(own[0], HALF)], 0) for ref in refs.vectors]

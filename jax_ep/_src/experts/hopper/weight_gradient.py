@@ -16,7 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.experts.forms import Call, Epilogue, Form, Operands, cut, pad
 from jax_ep._src.experts.hopper import pipeline
-from jax_ep._src.experts.hopper.pipeline import ALIGN, HALF, STEP, TILE_M, Ref, Ring, Tile, div
+from jax_ep._src.experts.hopper.base import ALIGN, HALF, STEP, TILE_M, Ref, div, repeat
+from jax_ep._src.experts.hopper.pipeline import Tile
+from jax_ep._src.experts.hopper.ring import Ring
+from jax_ep._src.experts.hopper.writer import Writer
 from jax_ep._src.runtime.card import Gpu
 
 
@@ -63,8 +66,8 @@ def describe(
             ring.fill(first + step, parts, tile.is_stacked)
 
         leftovers, steps = [array.at[tile.group] for array in refs[2:4]], count_steps(tile)
-        pipeline.repeat(whole, lambda step: fill(step, refs[:2], aligned + step * STEP))
-        pipeline.repeat(steps - whole, lambda step: fill(whole + step, leftovers, step * STEP))
+        repeat(whole, lambda step: fill(step, refs[:2], aligned + step * STEP))
+        repeat(steps - whole, lambda step: fill(whole + step, leftovers, step * STEP))
         for half in range(added_steps):
             rows = pl.ds(tile.m * TILE_M + half * HALF, HALF)
             # A stage's barrier counts two copies, so a few rows of x come along.
@@ -82,7 +85,7 @@ def describe(
         tile: Tile,
         first: Array,
         half: Array,
-        writer: pipeline.Writer,
+        writer: Writer,
     ) -> Array:
         origin, steps = tile.m * TILE_M + half * HALF, count_steps(tile)
 

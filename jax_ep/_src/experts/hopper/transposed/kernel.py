@@ -20,7 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ep._src.backends.base import FP8
 from jax_ep._src.experts.forms import Call, Epilogue, Operands, Unfit, cut, pad
 from jax_ep._src.experts.hopper import pipeline
-from jax_ep._src.experts.hopper.pipeline import FEW_ROWS, HALF, Ref, Ring
+from jax_ep._src.experts.hopper.base import FEW_ROWS, HALF, Ref, div, rem, repeat
+from jax_ep._src.experts.hopper.ring import Ring
 from jax_ep._src.experts.hopper.transposed import decode, products, ptx, tiles
 from jax_ep._src.experts.hopper.transposed.products import ROW_BYTES
 from jax_ep._src.experts.hopper.transposed.ptx import SWIZZLED, Registers, each
@@ -97,7 +98,7 @@ class _Kernel:
                 slabs = (pl.ds(tile.column + i * HALF, HALF) for i in range(self.tiling.slabs))
                 return [w.values.at[tile.group, pl.ds(step * STEP, STEP), slab] for slab in slabs]
             if w.format.name in FOUR_BITS:
-                part = pl.ds(pipeline.div(tile.column, COLUMNS), self.tiling.width // COLUMNS)
+                part = pl.ds(div(tile.column, COLUMNS), self.tiling.width // COLUMNS)
                 return [w.values.at[tile.group, step, part]]
             return [w.values.at[tile.group, step, columns]]
 
@@ -112,13 +113,13 @@ class _Kernel:
             if x.scales is None:
                 return ring.fill(number, sources)
             # Each thread brings the scale of one row, as a copy cannot gather them.
-            row, stage = ptx.thread() & 127, pipeline.rem(number, ring.stages)
+            row, stage = ptx.thread() & 127, rem(number, ring.stages)
             scale = x.scales[tile.row + jnp.minimum(row, tile.rows - 1), step]
             ring.fill(number, sources)
             ptx.store(ptx.address(row_scales.at[stage]) + row * 4, 0, [scale])
             plgpu.barrier_arrive(ring.full[0].at[stage])
 
-        self._with_height(tile, lambda h: pipeline.repeat(self.steps, functools.partial(fill, h)))
+        self._with_height(tile, lambda h: repeat(self.steps, functools.partial(fill, h)))
 
     def consume(
         self, refs: Operands, outputs: list[Ref], scratch: dict[str, Any], tile: Tile, turn: Array
@@ -133,7 +134,7 @@ class _Kernel:
             biases: list[Any] = [0.0, 0.0]
             for i, column in enumerate([tile.column + first, tile.column + first + 8]):
                 if w.factor is not None:
-                    place = jnp.minimum(pipeline.div(column, COLUMNS), w.factor.shape[2] - 1)
+                    place = jnp.minimum(div(column, COLUMNS), w.factor.shape[2] - 1)
                     factors[i] = w.factor[tile.group, 0, place] * gain
                 if bias is not None:
                     place = jnp.minimum(column, bias.shape[1] - 1)
@@ -212,7 +213,7 @@ class _Kernel:
             turns = for_each(functools.partial(self.produce, refs, ring, scratch["row_scales"]))
             # Pallas requires that every arrival at a barrier is waited for.
             stages = jnp.minimum(turns * self.steps, ring.stages)
-            pipeline.repeat(stages, lambda stage: plgpu.barrier_wait(ring.empty.at[stage]))
+            repeat(stages, lambda stage: plgpu.barrier_wait(ring.empty.at[stage]))
 
         @pl.when(warpgroup < self.tiling.consumers)
         def consumer() -> None:

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.backends.base import FP8
-from jax_ep._src.experts.hopper.pipeline import HALF, Ref, Ring, rem
+from jax_ep._src.experts.hopper.base import HALF, Ref, rem
+from jax_ep._src.experts.hopper.ring import Ring
 from jax_ep._src.experts.hopper.transposed import decode, ptx
 from jax_ep._src.experts.hopper.transposed.decode import BLOCK, BLOCKS, Source
 from jax_ep._src.experts.hopper.transposed.ptx import SWIZZLED, Registers, each

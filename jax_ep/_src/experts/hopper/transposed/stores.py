@@ -11,8 +11,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_ep._src.experts.hopper.base import HALF, Ref, div, rem
 from jax_ep._src.experts.hopper.casts import scales_for
-from jax_ep._src.experts.hopper.pipeline import HALF, Ref, div, rem
 from jax_ep._src.experts.hopper.transposed import ptx
 from jax_ep._src.experts.hopper.transposed.ptx import Registers, each
 from jax_ep._src.experts.hopper.transposed.tiles import Tile, Tiling

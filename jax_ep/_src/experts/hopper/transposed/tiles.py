@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ep._src.experts.hopper import pipeline
-from jax_ep._src.experts.hopper.pipeline import HALF, Ref, div, rem
+from jax_ep._src.experts.hopper.base import HALF, Ref, div, rem, repeat
 from jax_ep._src.experts.hopper.transposed import ptx
 
 _LANES = 32
@@ -86,5 +86,5 @@ def for_each(
 
     block, tiles = lax.axis_index("block"), _warp_sum([*map(tiles_down, own_sizes())]) * across
     turns = div(tiles - block + (blocks - 1), blocks)
-    pipeline.repeat(turns, lambda turn: body(find(block + turn * blocks), turn))
+    repeat(turns, lambda turn: body(find(block + turn * blocks), turn))
     return turns
