@@ -40,7 +40,7 @@ def test_an_mlp_of_any_width_lowers_to_two_kernels_that_read_the_weights_as_they
     ("given", "columns", "usual_rows", "is_in_fp8_kernel"),
     [
         ("tiles", (320, 320), None, True),
-        ("tiles", (512, 256), None, True),
+        ("tiles", (512, 256), None, False),
         ("tiles", (320, 160), None, False),
         ("tiles", (192, 384), None, False),
         ("tiles", (320, 320), 128, False),

@@ -137,11 +137,11 @@ def multiply(
 
 
 def _require_many_rows_and_tiles(call: Call, x: Operand, packed: Operand) -> None:
-    """Specs may have cut or joined the columns inside a tile."""
-    (groups, _, width), whole = packed.shape, packed.format.tiled_columns
+    """Columns that were cut or joined after packing may start inside a tile of scales."""
+    groups, _, width = packed.shape
     if call.rows_in_use(len(x.values)) <= FEW_ROWS * groups:
         raise Unfit("the FP8 kernel takes packed weights only for many rows")
-    if not whole or width < BLOCK or (width != whole and (width % BLOCK or whole % width)):
+    if width != packed.format.tiled_columns or width < BLOCK:
         raise Unfit("the FP8 kernel needs a scale for each 128 x 128 weights")
 
 
