@@ -343,7 +343,7 @@ def check_as_if_large(name, paired):
     least = 0 if paired else pipeline._LARGE_MATRIX
     with (
         mock.patch.object(pipeline, "_LARGE_MATRIX", least),
-        mock.patch("jax_ep._src.experts.hopper.rows._SHORT", 0),
+        mock.patch("jax_ep._src.experts.hopper.rows._SHORT_K", 0),
     ):
         CHECKS[name]()
 

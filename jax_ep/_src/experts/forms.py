@@ -86,11 +86,6 @@ class Operands(NamedTuple):
         left, rights = self.terms[0]
         return form.shape(left.shape, rights[0].shape, len(sizes))
 
-    def matrix(self, form: Form) -> tuple[int, ...]:
-        """The shape of one group's weights, or of their gradient."""
-        left, (right, *_) = self.terms[0]
-        return (left.shape[1], right.shape[1]) if form is Form.W else right.shape[1:]
-
 
 class Epilogue(NamedTuple):
     """An elementwise function of the products and the saved arrays, which gives the results."""

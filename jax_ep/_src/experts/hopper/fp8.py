@@ -43,7 +43,8 @@ from jax_ep._src.runtime.card import Gpu
 
 # A tile has two parts of one block of columns each.
 _PARTS = range(2)
-# A consumer's staging buffers. In FP8 a tile's stores weigh so much that these beat a fourth stage.
+# A consumer's staging buffers. FP8 tiles spend so much of their time on stores that the shared
+# memory is worth more here than as a fourth stage.
 _STAGED = 5
 
 
@@ -130,7 +131,7 @@ def multiply(
         raise Unfit("the FP8 kernel needs Fp8(block=128)")
     if rights[0].format.name == "fp8":
         _require_many_rows_and_tiles(call, left, rights[0])
-    blocks, paired = call.blocks(gpu), pipeline.takes_pairs(call, gpu, operands.matrix(call.form))
+    blocks, paired = call.blocks(gpu), pipeline.takes_pairs(call, operands, gpu)
     if call.form is Form.W:
         return [_weight_gradient(call, left, rights[0], sizes, blocks, paired)]
     return _rows(call, operands, epilogue, sizes, blocks, paired)

@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_ep._src.experts.forms import Call
+from jax_ep._src.experts.forms import Call, Form, Operands
 from jax_ep._src.experts.hopper.base import (
     ALIGN,
     HALF,
@@ -66,8 +66,11 @@ def _band(blocks: int) -> int:
     return round(math.sqrt(2 * blocks))
 
 
-def takes_pairs(call: Call, gpu: Gpu, matrix: Sequence[int]) -> bool:
-    """The SMs that an exchange leaves may not lie in pairs, so this needs them all."""
+def takes_pairs(call: Call, operands: Operands, gpu: Gpu) -> bool:
+    """Pairs need the whole card, since the SMs that an exchange leaves may not form clusters."""
+    left, (right, *_) = operands.terms[0]
+    # The shape of one group's weights, or of their gradient.
+    matrix = (left.shape[1], right.shape[1]) if call.form is Form.W else right.shape[1:]
     return call.blocks(gpu) == gpu.sms and gpu.sms % 2 == 0 and math.prod(matrix) >= _LARGE_MATRIX
 
 
@@ -107,7 +110,7 @@ class Kernel:
             stacked = down * self.n_tiles
 
             def tile(turn: Array, state: Any) -> Any:
-                number = first_tile + turn * teams
+                number = first_tile + turn * clusters
                 top = div(number, band * self.n_tiles) * band
                 rest, height = number - top * self.n_tiles, jnp.clip(down - top, 1, band)
                 m, n = top + rem(rest, height), div(rest, height)
@@ -120,12 +123,16 @@ class Kernel:
                 return body(Tile(index, start, end, m, n, is_stacked), state)
 
             tiles = stacked + rem(m_tiles, size) * pl.cdiv(self.n_tiles, size)
-            turns = div(tiles - first_tile + teams - 1, teams)
-            return end, first_tile + turns * teams - tiles, lax.fori_loop(zero, turns, tile, state)
+            turns = div(tiles - first_tile + clusters - 1, clusters)
+            return (
+                end,
+                first_tile + turns * clusters - tiles,
+                lax.fori_loop(zero, turns, tile, state),
+            )
 
-        # A team is a block or a pair, and its tiles count as one.
+        # A cluster is one block or a pair. The tiles that it takes at once count as one.
         zero, size = jnp.int32(0), 1 + self.paired
-        teams, band = blocks // size, _band(blocks) // size
+        clusters, band = blocks // size, _band(blocks) // size
         carry = zero, lax.axis_index("block"), state
         return lax.fori_loop(zero, jnp.int32(sizes.shape[0]), group, carry)[2]
 

@@ -11,12 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._src.experts.hopper import instructions
-from jax_ep._src.experts.hopper.base import (
-    HALF,
-    Ref,
-    rem,
-    repeat,
-)
+from jax_ep._src.experts.hopper.base import HALF, Ref, rem, repeat
 
 # The axis of a cluster.
 PAIR = "pair"
@@ -46,7 +41,8 @@ class Ring:
     def fill(self, step: Array, sources: Sequence[Ref], is_stacked: Any = None) -> None:
         """Copies one source to the start of each buffer, once the consumers have left the stage.
 
-        With a tile's `is_stacked`, a pair shares the first source or else the later matrices.
+        The first source is the left operand, which a pair shares if its tiles lie side by side. If
+        they are stacked, it shares the right operands. Scales, which are vectors, are never shared.
         """
         stage = rem(step, self.stages)
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))

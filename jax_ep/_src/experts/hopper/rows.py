@@ -36,7 +36,7 @@ from jax_ep._src.runtime.card import Gpu
 # The epilogue works on so many columns at a time, to save registers.
 CHUNK = 64
 # Up to this K, an epilogue with saved arrays takes as long as its product, and narrow tiles win.
-_SHORT = 2048
+_SHORT_K = 2048
 
 
 def _padded_rows(array: Array) -> Array:
@@ -59,6 +59,7 @@ class Inputs(NamedTuple):
 
 def with_terms(operands: Operands, terms: Any) -> Inputs:
     """Plain loads read biases and vectors, with no check of bounds, so they cover any last tile."""
+    # A pair's last two tiles, of 256 columns each, may both reach past the last column.
     biases = [
         b if b is None else jnp.pad(b, ((0, 0), (0, 512 + -b.shape[1] % STEP)))
         for b in operands.biases
@@ -123,7 +124,7 @@ def describe(
     terms = [(_padded_rows(x.values), [*map(parts_of, ws)]) for x, ws in operands.terms]
     inputs, (left, weights) = with_terms(operands, terms), terms[0]
     padded = form.shape(left.shape, weights[0][0].shape, len(sizes))
-    is_narrow = len(weights) > 1 or (inputs.saved and left.shape[1] <= _SHORT)
+    is_narrow = len(weights) > 1 or (inputs.saved and left.shape[1] <= _SHORT_K)
     width = 128 if is_narrow else pipeline.tile_width(padded[1])
     term_steps = left.shape[1] // STEP
     steps = len(operands.terms) * term_steps
@@ -198,7 +199,7 @@ def describe(
 def multiply(
     call: Call, operands: Operands, epilogue: Epilogue, sizes: Array, gpu: Gpu
 ) -> list[Array]:
-    paired = pipeline.takes_pairs(call, gpu, operands.matrix(call.form))
+    paired = pipeline.takes_pairs(call, operands, gpu)
     kernel, inputs, outputs = describe(call, operands, epilogue, sizes, paired)
     found = kernel(sizes, inputs, outputs, call.blocks(gpu))
     return Results(epilogue, call.dtype, operands.shape(call.form, sizes), CHUNK).of(found)

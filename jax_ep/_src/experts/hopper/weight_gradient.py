@@ -126,7 +126,7 @@ def describe(
 def multiply(call: Call, operands: Operands, _: Epilogue, sizes: Array, gpu: Gpu) -> list[Array]:
     if operands.saved and call.dtype != operands.terms[0][0].values.dtype:  # The ring's dtype.
         return [multiply(call, operands._replace(saved=()), _, sizes, gpu)[0] + operands.saved[0]]
-    paired = pipeline.takes_pairs(call, gpu, operands.matrix(Form.W))
+    paired = pipeline.takes_pairs(call, operands, gpu)
     kernel, inputs, outputs = describe(call, operands, sizes, paired)
     [result] = kernel(sizes, inputs, outputs, call.blocks(gpu))
     return [cut(result, operands.shape(Form.W, sizes))]
