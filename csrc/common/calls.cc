@@ -37,10 +37,11 @@ Tiling scatter_tiling(const Layout& layout, const Routing& routing, Header heade
 }
 
 // Of a direct call's tilings for which `fits` holds, this finds the one that gives a channel the
-// fewest bytes, with no more slices than `slice_bytes` would need. Returns false if there is none.
+// fewest bytes, with no more slices than those of `wanted_bytes` would make. Returns false if
+// there is none.
 template <class Fits>
 bool choose_slices(Tiling& best, const Layout& layout, const Routing& routing, Header header,
-                   int64_t width, int element_bytes, Fp8 fp8, int slice_bytes, Fits fits) {
+                   int64_t width, int element_bytes, Fp8 fp8, int wanted_bytes, Fits fits) {
   Tiling whole{{}, header, routing.top_k};
   whole.cut(width, element_bytes, fp8, Tiling::kLargestSection);
   if (whole.passes > 1) return false;
@@ -49,7 +50,7 @@ bool choose_slices(Tiling& best, const Layout& layout, const Routing& routing, H
   for (const int most : {1, layout.channels / routing.tokens, 2, 4}) {
     if (most > 1 && (routing.tokens > kMostSlicedTokens || most > layout.channels)) continue;
     Tiling tiling = whole;
-    tiling.slice(width, element_bytes, fp8, min(most, max(1, ceil_div(whole.bytes, slice_bytes))));
+    tiling.slice(width, element_bytes, fp8, min(most, max(1, ceil_div(whole.bytes, wanted_bytes))));
     tiling.slices = tiling.passes;
     tiling.tokens = ceil_div(routing.tokens, layout.channels / tiling.slices);
     const int64_t choices = int64_t{tiling.tokens} * routing.top_k;
@@ -88,7 +89,7 @@ Header header_of(const DispatchCall& call, const PlanCall& small) {
 
 // A push saves a round trip of the link, but writes each token several times, and needs a section
 // for each rank. So it is for calls that are small enough to be one step.
-bool try_direct(const Layout& layout, DispatchCall& call, const PlanCall& small, int slice_bytes) {
+bool try_direct(const Layout& layout, DispatchCall& call, const PlanCall& small, int wanted_bytes) {
   if (call.wants_weight_grads) return false;
   Header header = header_of(call, small);
   // A rank gets the counts for its own experts only.
@@ -104,7 +105,7 @@ bool try_direct(const Layout& layout, DispatchCall& call, const PlanCall& small,
   };
   Tiling& tiling = call.tiling;
   if (!choose_slices(tiling, layout, call.routing, header, call.width, size_of(call.element),
-                     call.fp8, slice_bytes, fits)) {
+                     call.fp8, wanted_bytes, fits)) {
     return false;
   }
   tiling.pushed_bytes = room;
@@ -121,7 +122,7 @@ bool try_direct(const Layout& layout, DispatchCall& call, const PlanCall& small,
   return true;
 }
 
-bool try_direct(const Layout& layout, CombineCall& call, int slice_bytes) {
+bool try_direct(const Layout& layout, CombineCall& call, int wanted_bytes) {
   const Routing& routing = call.routing;
   const int most_tokens = call.gathers_weights ? kMostDirectTokens : kFewTokens;
   if (routing.tokens > most_tokens) return false;
@@ -132,12 +133,13 @@ bool try_direct(const Layout& layout, CombineCall& call, int slice_bytes) {
            int64_t{choices} * tiling.bytes;
   };
   const auto fits = [&](const Tiling& tiling) {
+    // A rank that is alone reads its rows in place, and puts nothing in a slot.
     return layout.ranks == 1 ||
            step_bytes(tiling) <= min(layout.slot_bytes, Tiling::kLargestSection);
   };
   Tiling& tiling = call.tiling;
   if (!choose_slices(tiling, layout, routing, {}, call.width, size_of(call.element), {},
-                     slice_bytes, fits)) {
+                     wanted_bytes, fits)) {
     return false;
   }
   tiling.is_flagged = call.width * size_of(call.element) % kVectorBytes == 0 &&

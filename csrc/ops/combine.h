@@ -56,7 +56,8 @@ JAX_EP_DEVICE bool reduce_tiles(Channel& channel, const ChannelTokens& tokens,
       signal_node(channel, n);
     }
     if (n == 0) continue;
-    if (!wait_for_node(channel, n - 1)) return false;
+    // A rank that is alone uses no slot, so its warps need not keep in step.
+    if (channel.layout().ranks > 1 && !wait_for_node(channel, n - 1)) return false;
     RowOps::add_up(call, step(n - 1));
   }
   channel.advance(steps);

@@ -68,10 +68,8 @@ class DirectCombine {
       signal_node(channel_, 0);
     }
     list_terms(step);  // The last warps do this while the first ones send or signal.
-    // A rank with no neighbours needs this barrier too, before it reads the terms.
-    if (!(kIsFlagged ? receive(step) : Block::all(wait_for_own_neighbours(channel_, 0)))) {
-      return false;
-    }
+    // Either wait ends with a barrier, after which every thread may read the terms.
+    if (!(kIsFlagged ? receive(step) : wait_for_node(channel_, 0))) return false;
     RowOps::add_terms(call_, step, lists());
     return true;
   }

@@ -100,7 +100,7 @@ JAX_EP_DEVICE bool wait_for_own_neighbours(const Channel& channel, int step) {
 // fault.
 JAX_EP_DEVICE bool wait_for_node(const Channel& channel, int step) {
   // This barrier orders the acquires before whatever the other threads do next.
-  return channel.layout().ranks == 1 || Block::all(wait_for_own_neighbours(channel, step));
+  return Block::all(wait_for_own_neighbours(channel, step));
 }
 
 }  // namespace jax_ep
