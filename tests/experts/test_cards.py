@@ -13,6 +13,7 @@ import jax_ep
 from jax_ep._src.common import native
 from jax_ep._src.common.errors import StateError
 from jax_ep._src.experts import choice, mma
+from jax_ep._src.experts.hopper import pipeline
 from jax_ep._src.runtime import card
 from jax_ep._src.tools.selftest import experts
 from tests.experts import checkpoints, problems, test_hopper, test_transposed
@@ -42,6 +43,23 @@ def test_every_card_has_kernels_for_every_format_and_gradient(name, case, lower_
     assert warned == [] and "dot_general" not in text
     if case.weights in ("bfloat16", "float16") and not case.compute:
         assert (mma.TARGET in text) == (name not in ("sm_90", "sm_100"))
+
+
+@pytest.mark.parametrize("case", experts.LARGE_CASES, ids=str)
+def test_selftest_reaches_the_kernels_that_work_in_pairs(case, lower_for, monkeypatch):
+    paired = []
+
+    def launch(*arguments, **options):
+        paired.append(options["paired"])
+        return [jnp.zeros(output.shape, output.dtype) for output in arguments[4]]
+
+    def matrices(kind, k, n, rng):
+        return [jnp.zeros((len(experts.SIZES), k, n), kind)] * 2
+
+    monkeypatch.setattr(pipeline, "launch", launch)
+    monkeypatch.setattr(experts, "_matrices", matrices)
+    lower_for(problems.H100, functools.partial(experts.ours, case), *shapes_of(case))
+    assert paired.count(True) == 6  # The other kernels, which are for the biases, are narrow.
 
 
 def test_without_the_cuda_module_a_card_gets_the_loop_and_is_told_what_to_install(monkeypatch):
@@ -120,7 +138,7 @@ def check_tf32():
 CHECKS = test_hopper.CHECKS | {
     **test_hopper.AS_IF_LARGE,
     **{f"packed-{name}": check for name, check in test_transposed.CHECKS.items()},
-    **{str(case): functools.partial(experts.check, case) for case in experts.CASES},
+    **{str(c): functools.partial(experts.check, c) for c in experts.CASES + experts.LARGE_CASES},
     **{
         f"{kind}-{dtype}": functools.partial(
             checkpoints.check_mlp, kind, (403, 320, 192), dtype=jnp.dtype(dtype)

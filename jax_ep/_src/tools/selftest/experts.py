@@ -23,6 +23,8 @@ SIZES = [1, 134, 0, 9, 700, 30]
 SHAPE = 1000, 640, 384
 # With so few, each block makes many tiles in a row.
 _SMS = 3
+# On all of Hopper's SMs, matrices this large take the kernels whose blocks work in pairs.
+_LARGE_SHAPE = 1000, 2688, 2432
 # A race shows only now and then.
 _RUNS = 20
 # The unit roundoff of each kind of rows. float32 is multiplied as TF32.
@@ -35,9 +37,11 @@ class Case:
     # The rows' dtype, "quantize_weights", or a format of `pack_weights`.
     weights: str
     compute: jax_ep.Fp8 | None = None
+    is_large: bool = False
 
     def __str__(self) -> str:
-        return f"{'FP8' if self.compute else self.rows} rows, {self.weights}"
+        rows = "FP8" if self.compute else self.rows
+        return f"{rows} rows, {self.weights}{', large' * self.is_large}"
 
     @property
     def tolerance(self) -> float:
@@ -50,13 +54,14 @@ CASES = [
     *(Case("bfloat16", name) for name in ("quantize_weights", *PACKED)),
     *(Case("bfloat16", name, jax_ep.Fp8()) for name in ("mxfp4", "bfloat16")),
 ]
+LARGE_CASES = [Case("bfloat16", "bfloat16", compute, True) for compute in (None, jax_ep.Fp8())]
 
 
 def _matrices(kind: str, k: int, n: int, rng: np.random.Generator) -> tuple[Any, Array]:
     """Random weights that keep the scale of the rows, and the floats that they stand for."""
-    w = rng.normal(size=(len(SIZES), k, n)) / k**0.5
+    w = rng.standard_normal((len(SIZES), k, n), np.float32) / k**0.5
     if kind in PACKED:
-        tensors, meant = checkpoints.encode(w.astype(np.float32), kind)
+        tensors, meant = checkpoints.encode(w, kind)
         return jax_ep.pack_weights(**tensors, format=kind), meant
     w = jnp.asarray(w.astype(kind if kind in _ROUNDOFFS else jnp.bfloat16))
     return w if kind in _ROUNDOFFS else jax_ep.quantize_weights(w), w
@@ -64,7 +69,8 @@ def _matrices(kind: str, k: int, n: int, rng: np.random.Generator) -> tuple[Any,
 
 def arguments(case: Case) -> tuple[Any, Any]:
     """Those of `ours` and of the reference: (rows, router weights, biases), matrices, cotangent."""
-    (capacity, hidden, width), rng = SHAPE, np.random.default_rng(0)
+    capacity, hidden, width = _LARGE_SHAPE if case.is_large else SHAPE
+    rng = np.random.default_rng(0)
     rows, cotangent = rng.normal(size=(2, capacity, hidden)).astype(case.rows)
     weights = rng.uniform(0.5, 1, capacity).astype(np.float32)
     rows[sum(SIZES) :] = cotangent[sum(SIZES) :] = weights[sum(SIZES) :] = np.nan
@@ -77,7 +83,8 @@ def arguments(case: Case) -> tuple[Any, Any]:
 
 def ours(case: Case, inputs: Any, matrices: Any, cotangent: Array) -> list[Array]:
     """The result, and the gradients of the inputs and of any float matrices."""
-    options = {"activation": None, "zero_tail": True, "compute": case.compute, "num_sms": _SMS}
+    num_sms = None if case.is_large else _SMS
+    options = {"activation": None, "zero_tail": True, "compute": case.compute, "num_sms": num_sms}
 
     def mlp(rows: Array, weights: Array, biases: Any, trained: Any) -> Array:
         arrays = rows, *(trained or matrices), jnp.array(SIZES), weights
@@ -109,6 +116,7 @@ def _as_rows(arrays: list[Array]) -> list[Array]:
 
 
 _disagreement = jax.jit(lambda *results: accuracy.disagreement(*map(_as_rows, results)))
+_are_equal = jax.jit(lambda *results: jnp.array([*map(jnp.array_equal, *results)]).all())
 
 
 def check(case: Case) -> float:
@@ -123,11 +131,11 @@ def check(case: Case) -> float:
         raise StateError(
             f"{where} is off by {error:.2g}, where {case.tolerance:.2g} is allowed; {cure}"
         )
-    if not all(all(map(np.array_equal, found, run())) for _ in range(_RUNS - 1)):
+    if not all(_are_equal(found, run()) for _ in range(_RUNS - 1)):
         raise StateError(f"{where} gives other bits from run to run; {cure}")
     return error
 
 
 def cases_here() -> list[Case]:
     """Only GPUs have kernels to check."""
-    return CASES if jax.default_backend() == "gpu" else []
+    return CASES + LARGE_CASES if jax.default_backend() == "gpu" else []
