@@ -119,6 +119,16 @@ def test_in_fp8_the_values_are_those_of_experts_that_cast_for_themselves(
         np.testing.assert_allclose(a, b, rtol=0, atol=0.01 * np.abs(b).max())
 
 
+@pytest.mark.parametrize(("inner", "outer"), [(1, 1), (0, 1), (2, 1), (1, 2), (2, 2), (1, 0)])
+def test_in_fp8_a_second_derivative_is_refused_and_not_zero(inner, outer):
+    """The arguments are the parameters, the tokens and the router weights."""
+    function, types = on_gpus(FP8, on_overflow="drop")
+    first = jax.grad(lambda *xs: (function(*xs) ** 2).sum(), inner)
+    second = jax.grad(lambda *xs: jax.tree.leaves(first(*xs))[0].sum(), outer)
+    with pytest.raises(jax_ep.Error, match="only first derivatives"):
+        jax.eval_shape(second, *types)
+
+
 @pytest.mark.parametrize(
     ("policy", "megabytes"), [(None, 739), (HIDDEN, 327)], ids=["all", "hidden"]
 )

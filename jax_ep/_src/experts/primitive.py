@@ -178,9 +178,9 @@ def _cast(platform: str, sizes: Array, array: Array, *, fp8: Fp8, forms: Any) ->
     return [copies[0].scales, *(copy.values for copy in copies)]
 
 
-def _cast_jvp(*_: Any, **__: Any) -> NoReturn:
+def refuse_second_derivative(*_: Any, **__: Any) -> NoReturn:
     raise ArgumentError(
-        "gated_mlp with compute=Fp8() has only first derivatives; pass compute=jnp.bfloat16"
+        "an MLP with compute=Fp8() has only first derivatives; pass compute=jnp.bfloat16"
     )
 
 
@@ -196,7 +196,7 @@ def _cast_for_used_forms(is_used: list[bool], *others: Any) -> tuple[list[bool],
 
 
 # (sizes, array) -> [scales, *values for each form]
-_cast_p = define("cast_to_fp8", _cast_avals, _cast, _cast_jvp)
+_cast_p = define("cast_to_fp8", _cast_avals, _cast, refuse_second_derivative)
 partial_eval.dce_rules[_cast_p] = _cast_for_used_forms
 # (sizes, *leaves of (left, right)) -> [result]
 _product_p = define("ragged_dot", _abstract_eval, _multiply, _jvp)

@@ -18,6 +18,7 @@ from jax_ep._src.backends.base import Array, MoveSpec, Routing, Tree
 from jax_ep._src.experts import expert_fn
 from jax_ep._src.experts.arguments import varying_alike
 from jax_ep._src.experts.gated_mlp import fp8_passes, weighted_mlp
+from jax_ep._src.experts.primitive import refuse_second_derivative
 from jax_ep._src.fp8 import Fp8, Quantized, in_format
 from jax_ep._src.layer.exchange import Exchange
 from jax_ep._src.layer.tokens import Tokens
@@ -76,6 +77,18 @@ def _carrier(like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     return jnp.broadcast_to(lax.stop_gradient(like[:1, :1]).astype(dtype), shape)
 
 
+@jax.custom_jvp
+def _never_differentiated(value: Tree, _: Tree) -> Tree:
+    """`value`, for a forward rule. It raises if either argument has a tangent there.
+
+    That would be a second derivative, which no carrier takes, and which would come out as zero.
+    """
+    return value
+
+
+_never_differentiated.defjvp(refuse_second_derivative)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _with_gradient(call: Callable[..., Tree], value: Tree, operands: Tree, routing: Routing) -> Any:
     """`value`. The operands' cotangents are `call(routing, its cotangent)`."""
@@ -87,7 +100,10 @@ def _send_back(call: Callable[..., Tree], routing: Routing, cotangent: Tree) -> 
     return None, jax.jit(call, inline=True)(routing, cotangent), None
 
 
-_with_gradient.defvjp(lambda _, value, __, routing: (value, routing), _send_back)
+_with_gradient.defvjp(
+    lambda _, value, operands, routing: (_never_differentiated(value, operands), routing),
+    _send_back,
+)
 
 
 def experts(
@@ -107,7 +123,8 @@ def experts(
     def run(params: Tree, rows: Quantized, _: Array, *others: Any) -> Any:
         return with_carrier(expert_fn.apply(weighted_mlp, params, rows, *others, **options))
 
-    def forward(params: Tree, rows: Quantized, _: Array, *others: Any) -> Any:
+    def forward(params: Tree, rows: Quantized, carrier: Array, *others: Any) -> Any:
+        rows = _never_differentiated(rows, (carrier, others))
         results, pull = expert_fn.apply(fp8_passes, params, rows, *others, **options)
         return with_carrier(results), pull
 
