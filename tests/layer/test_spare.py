@@ -175,6 +175,17 @@ def test_the_gradients_of_the_copies_are_added_in_float32():
     assert gradient.ravel().tolist() == [np.array(259, jnp.bfloat16), 0, 0, 0]
 
 
+def test_a_gradient_of_the_gradient_of_params_is_refused_by_name():
+    start()
+
+    def loss(params):
+        ids, x = np.zeros((TOKENS, 1), int), np.ones((TOKENS, 1), np.float32)
+        return layer(ids, params, x, None, lambda p, rows, _: rows * p[0] ** 2, spare=1).sum()
+
+    with pytest.raises(jax_ep.Error, match="no gradient of its own; pass spare=0"):
+        jax.eval_shape(jax.grad(lambda p: jax.grad(loss)(p).sum()), np.ones((4, 1), np.float32))
+
+
 def test_an_excluded_rank_neither_gives_nor_takes_a_copy():
     start()
     ids, (params, x, weights) = inputs()

@@ -167,6 +167,10 @@ def _combine_transpose(
     [ct_y] = _nonzero(cotangents)
     if ct_y is None:
         return [None] * len(operands)
+    if params["spec"].shares_choices:  # No dispatch undoes such a combine.
+        raise ArgumentError(
+            "with spare=, the gradient of params has no gradient of its own; pass spare=0"
+        )
     params = backward(**params)
     routing, terms, addend = exchange.combine_operands(operands, weighted, has_addend)
     of_rows, of_weights = (
