@@ -45,21 +45,20 @@ def test_every_card_has_kernels_for_every_format_and_gradient(name, case, lower_
         assert (mma.TARGET in text) == (name not in ("sm_90", "sm_100"))
 
 
-@pytest.mark.parametrize("case", experts.LARGE_CASES, ids=str)
-def test_selftest_reaches_the_kernels_that_work_in_pairs(case, lower_for, monkeypatch):
-    paired = []
+@pytest.mark.parametrize("case", experts.OTHER_SIZES, ids=str)
+def test_selftest_reaches_hoppers_kernels_for_other_sizes(case, lower_for, monkeypatch):
+    kinds = []
 
     def launch(*arguments, **options):
-        paired.append(options["paired"])
+        # The kernel for few rows never works in pairs, and so passes no such option.
+        kinds.append({None: "few rows", True: "large", False: ""}[options.get("paired")])
         return [jnp.zeros(output.shape, output.dtype) for output in arguments[4]]
 
-    def matrices(kind, k, n, rng):
-        return [jnp.zeros((len(experts.SIZES), k, n), kind)] * 2
-
     monkeypatch.setattr(pipeline, "launch", launch)
-    monkeypatch.setattr(experts, "_matrices", matrices)
+    monkeypatch.setattr(experts, "_matrices", lambda kind, shape, _: [jnp.zeros(shape, kind)] * 2)
     lower_for(problems.H100, functools.partial(experts.ours, case), *shapes_of(case))
-    assert paired.count(True) == 6  # The other kernels, which are for the biases, are narrow.
+    # Pairs take both passes, and the kernel for few rows only the first. Biases take neither.
+    assert kinds.count(case.size) == (6 if case.size == "large" else 2)
 
 
 def test_without_the_cuda_module_a_card_gets_the_loop_and_is_told_what_to_install(monkeypatch):
@@ -138,7 +137,7 @@ def check_tf32():
 CHECKS = test_hopper.CHECKS | {
     **test_hopper.AS_IF_LARGE,
     **{f"packed-{name}": check for name, check in test_transposed.CHECKS.items()},
-    **{str(c): functools.partial(experts.check, c) for c in experts.CASES + experts.LARGE_CASES},
+    **{str(c): functools.partial(experts.check, c) for c in experts.CASES + experts.OTHER_SIZES},
     **{
         f"{kind}-{dtype}": functools.partial(
             checkpoints.check_mlp, kind, (403, 320, 192), dtype=jnp.dtype(dtype)

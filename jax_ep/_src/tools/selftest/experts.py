@@ -37,11 +37,17 @@ class Case:
     # The rows' dtype, "quantize_weights", or a format of `pack_weights`.
     weights: str
     compute: jax_ep.Fp8 | None = None
-    is_large: bool = False
+    # Hopper has other kernels for "large" matrices, and for "few rows" an expert.
+    size: str = ""
 
     def __str__(self) -> str:
         rows = "FP8" if self.compute else self.rows
-        return f"{rows} rows, {self.weights}{', large' * self.is_large}"
+        return ", ".join(filter(None, [f"{rows} rows", self.weights, self.size]))
+
+    @property
+    def sizes(self) -> list[int]:
+        """What counts as few is the mean number of rows, which empty groups bring down."""
+        return SIZES + [0] * 10 if self.size == "few rows" else SIZES
 
     @property
     def tolerance(self) -> float:
@@ -52,14 +58,17 @@ class Case:
 CASES = [
     *(Case(dtype, dtype) for dtype in _ROUNDOFFS),
     *(Case("bfloat16", name) for name in ("quantize_weights", *PACKED)),
-    *(Case("bfloat16", name, jax_ep.Fp8()) for name in ("mxfp4", "bfloat16")),
+    *(Case("bfloat16", name, jax_ep.Fp8()) for name in ("mxfp4", "fp8", "bfloat16")),
 ]
-LARGE_CASES = [Case("bfloat16", "bfloat16", compute, True) for compute in (None, jax_ep.Fp8())]
+OTHER_SIZES = [
+    Case("bfloat16", "bfloat16", size="few rows"),
+    *(Case("bfloat16", "bfloat16", compute, "large") for compute in (None, jax_ep.Fp8())),
+]
 
 
-def _matrices(kind: str, k: int, n: int, rng: np.random.Generator) -> tuple[Any, Array]:
+def _matrices(kind: str, shape: tuple[int, ...], rng: np.random.Generator) -> tuple[Any, Array]:
     """Random weights that keep the scale of the rows, and the floats that they stand for."""
-    w = rng.standard_normal((len(SIZES), k, n), np.float32) / k**0.5
+    w = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5
     if kind in PACKED:
         tensors, meant = checkpoints.encode(w, kind)
         return jax_ep.pack_weights(**tensors, format=kind), meant
@@ -69,25 +78,25 @@ def _matrices(kind: str, k: int, n: int, rng: np.random.Generator) -> tuple[Any,
 
 def arguments(case: Case) -> tuple[Any, Any]:
     """Those of `ours` and of the reference: (rows, router weights, biases), matrices, cotangent."""
-    capacity, hidden, width = _LARGE_SHAPE if case.is_large else SHAPE
-    rng = np.random.default_rng(0)
+    capacity, hidden, width = _LARGE_SHAPE if case.size == "large" else SHAPE
+    groups, rng = len(case.sizes), np.random.default_rng(0)
     rows, cotangent = rng.normal(size=(2, capacity, hidden)).astype(case.rows)
     weights = rng.uniform(0.5, 1, capacity).astype(np.float32)
     rows[sum(SIZES) :] = cotangent[sum(SIZES) :] = weights[sum(SIZES) :] = np.nan
-    shapes = (hidden, width), (hidden, width), (width, hidden)
-    given, meant = zip(*(_matrices(case.weights, *shape, rng) for shape in shapes), strict=True)
-    inputs = rows, weights, [rng.normal(size=(len(SIZES), n)).astype(case.rows) for _, n in shapes]
+    shapes = (groups, hidden, width), (groups, hidden, width), (groups, width, hidden)
+    given, meant = zip(*(_matrices(case.weights, shape, rng) for shape in shapes), strict=True)
+    inputs = rows, weights, [rng.normal(size=(groups, n)).astype(case.rows) for *_, n in shapes]
     floats = jax.tree.map(lambda a: a.astype(np.float32), (inputs, meant, cotangent))
     return (inputs, given, cotangent), floats
 
 
 def ours(case: Case, inputs: Any, matrices: Any, cotangent: Array) -> list[Array]:
     """The result, and the gradients of the inputs and of any float matrices."""
-    num_sms = None if case.is_large else _SMS
+    num_sms = None if case.size == "large" else _SMS
     options = {"activation": None, "zero_tail": True, "compute": case.compute, "num_sms": num_sms}
 
     def mlp(rows: Array, weights: Array, biases: Any, trained: Any) -> Array:
-        arrays = rows, *(trained or matrices), jnp.array(SIZES), weights
+        arrays = rows, *(trained or matrices), jnp.array(case.sizes), weights
         return weighted_mlp(*arrays, biases=biases, **options)
 
     y, pull_back = jax.vjp(mlp, *inputs, matrices if case.weights == case.rows else ())
@@ -97,7 +106,8 @@ def ours(case: Case, inputs: Any, matrices: Any, cotangent: Array) -> list[Array
 @jax.jit(compiler_options=CUBLAS)
 def _reference(inputs: Any, matrices: Any, cotangent: Array) -> list[Array]:
     """Multiplies every row by every matrix, and then picks each row's own."""
-    member = np.repeat(np.eye(len(SIZES) + 1)[:, :-1], [*SIZES, len(cotangent) - sum(SIZES)], 0)
+    member = np.repeat(np.eye(len(SIZES), len(matrices[0])), SIZES, 0)
+    member = np.pad(member, [(0, len(cotangent) - len(member)), (0, 0)])
 
     def affine(x: Array, w: Array, bias: Array) -> Array:
         products = jnp.einsum("ck,lkn->cln", x, w, precision="highest") + bias
@@ -138,4 +148,4 @@ def check(case: Case) -> float:
 
 def cases_here() -> list[Case]:
     """Only GPUs have kernels to check."""
-    return CASES + LARGE_CASES if jax.default_backend() == "gpu" else []
+    return CASES + OTHER_SIZES if jax.default_backend() == "gpu" else []
