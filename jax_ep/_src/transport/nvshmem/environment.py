@@ -26,6 +26,8 @@ ON_ONE_MACHINE = {
     "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
     "NVSHMEM_REMOTE_TRANSPORT": "none",
     "NVSHMEM_IB_ENABLE_IBGDA": "0",
+    # With no NIC, the proxy thread would spin on a core for calls that we never make.
+    "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
 }
 ON_A_SHARED_GPU = {"NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "1"}
 
