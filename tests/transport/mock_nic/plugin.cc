@@ -8,8 +8,10 @@
 #include <sys/un.h>
 #include <sys/utsname.h>
 
+#include <chrono>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "internal/host_transport/transport.h"
 #include "shared.h"
@@ -86,6 +88,21 @@ int put_signal(Transport* transport, int pe, rma_verb_t, std::vector<rma_memdesc
   }
   fence(transport, pe, qp, 0);
   return amo(transport, pe, nullptr, signal_verb, signal, signal_size, qp);
+}
+
+// NVSHMEM's proxy thread calls this in its loop. It naps between bursts of requests, or the
+// threads of 8 ranks would take 8 cores from the tests.
+int progress(Transport*) {
+  using namespace std::chrono_literals;
+  thread_local uint64_t seen = 0;
+  thread_local std::chrono::steady_clock::time_point last_request;
+  const auto now = std::chrono::steady_clock::now();
+  if (const uint64_t head = queue ? queue->head.load() : 0; head != seen) {
+    seen = head;
+    last_request = now;
+  }
+  if (now - last_request > 2ms) std::this_thread::sleep_for(200us);
+  return 0;
 }
 
 void register_with_nic(Registration registration, int fd) {
@@ -170,11 +187,11 @@ extern "C" int nvshmemt_init(Transport** result, nvshmemi_cuda_fn_table*, int ve
   ops.put_signal = put_signal;
   ops.fence = fence;
   ops.quiet = quiet;
+  ops.progress = progress;
   ops.finalize = [](Transport*) { return close(nic); };
   const auto nothing = [](auto...) { return 0; };
   ops.release_mem_handle = nothing;
   ops.show_info = nothing;
-  ops.progress = nothing;
   ops.enforce_cst = nothing;
   return 0;
 }
