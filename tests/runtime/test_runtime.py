@@ -206,17 +206,29 @@ def test_a_group_that_spans_machines_falls_back(monkeypatch):
     assert jax_ep.info().backend == "xla"
 
 
+def count_sms(ranks, gpus, num_sms=None, queues=None):
+    options = dict.fromkeys(["ranks_per_node", "queue_pairs"]) | SIZES
+    options |= {"dtype": "bfloat16", "backend": "cuda", "num_sms": num_sms, "timeout": 1}
+    options |= {"on_timeout": "fail", "spare_buffers": 1, "compile_only": True}
+    parsed = settings.parse(jax.sharding.AbstractMesh((ranks,), (AXIS,)), AXIS, **options)
+    places = [topology.Place("", str(rank % gpus), 132) for rank in range(ranks)]
+    return topology.count_channels("cuda", parsed, places, queues)
+
+
 @pytest.mark.parametrize(
     ("ranks", "gpus", "num_sms", "channels"),
     [(1, 1, None, 132), (8, 1, None, 16), (8, 1, 100, 16), (8, 8, None, 64), (8, 8, 20, 20)],
 )
 def test_ranks_that_share_a_gpu_divide_its_sms(ranks, gpus, num_sms, channels):
-    options = dict.fromkeys(["ranks_per_node", "queue_pairs"]) | SIZES
-    options |= {"dtype": "bfloat16", "backend": "auto", "num_sms": num_sms, "timeout": 1}
-    options |= {"on_timeout": "fail", "spare_buffers": 1, "compile_only": False}
-    parsed = settings.parse(make_mesh((ranks,), (AXIS,)), AXIS, **options)
-    places = [topology.Place("", str(rank % gpus), 132) for rank in range(ranks)]
-    assert topology.count_channels("cuda", parsed, places, None) == channels
+    assert count_sms(ranks, gpus, num_sms) == channels
+
+
+def test_ranks_that_share_a_gpu_leave_an_sm_for_each_ones_collective():
+    """With 16 SMs each, 8 ranks across nodes deadlocked beside an all-to-all of XLA's."""
+    assert (count_sms(8, 1, queues=2), count_sms(8, 8, queues=2)) == (15, 32)
+    for ranks in range(2, 49):  # MPS takes no more.
+        assert ranks * (count_sms(ranks, 1, 132, queues=2) + 1) <= 132
+        assert (ranks - 1) * (count_sms(ranks, 1, 132) + 1) + 2 <= 132
 
 
 @pytest.mark.parametrize("channels", [16, 64])

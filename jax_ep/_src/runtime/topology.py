@@ -106,6 +106,21 @@ def find_nodes(
     return [number(group) for group in groups.tolist()]
 
 
+def _share(sms: int, sharers: int, spare: int, spans_nodes: bool) -> int:
+    """The SMs for each of the ranks that share a GPU. They wait for each other, so all must fit.
+
+    XLA's collectives run beside our calls, and the launcher holds each rank's to one waiting block.
+    Those blocks may take more than the `spare` SMs.
+    """
+    share = (sms - spare) // sharers
+    if sharers == 1:
+        return share
+    if spans_nodes:  # No block ends until all of its kernel's blocks have run.
+        return min(share, sms // sharers - 1)
+    # Blocks end one by one, so the last rank needs only an SM for NCCL's and one for its own.
+    return min(share, (sms - 2) // (sharers - 1) - 1)
+
+
 def count_channels(
     backend: str, settings: Settings, places: list[Place], queues: int | None
 ) -> int:
@@ -118,9 +133,8 @@ def count_channels(
     else:
         is_alone = settings.group(backend).ranks == 1
         spare = 0 if is_alone else _SPARE_SMS
-        # Ranks that share a GPU wait for each other, so all their blocks must fit on it at once.
         sharers = collections.Counter(place.gpu for place in places)
-        fit = min((place.sms - spare) // sharers[place.gpu] for place in places)
+        fit = min(_share(p.sms, sharers[p.gpu], spare, queues is not None) for p in places)
         # A rank with peers is limited by its links, which half of the SMs can saturate. A network
         # is slower still.
         fraction = 1 if is_alone else 2 if queues is None else 4
