@@ -50,6 +50,15 @@ def test_the_users_variables_are_never_overwritten():
     assert os.environ["NVSHMEM_IBGDA_RC_MAP_BY"] == "cta"
 
 
+@pytest.mark.parametrize(
+    ("theirs", "value"), [({}, "1"), ({"NVSHMEM_REMOTE_TRANSPORT": "ibrc"}, None)]
+)
+def test_a_job_on_one_machine_has_no_proxy_thread_unless_it_takes_a_nic(theirs, value):
+    os.environ.update(transport.ON_ONE_MACHINE | theirs)
+    start(spans_machines=False)
+    assert os.environ.get("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY") == value
+
+
 def test_queue_pairs_reach_nvshmem_where_the_user_has_set_none():
     start(queue_pairs=4)
     assert os.environ["NVSHMEM_IBGDA_NUM_RC_PER_PE"] == "4"

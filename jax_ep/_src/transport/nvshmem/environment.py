@@ -26,8 +26,6 @@ ON_ONE_MACHINE = {
     "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
     "NVSHMEM_REMOTE_TRANSPORT": "none",
     "NVSHMEM_IB_ENABLE_IBGDA": "0",
-    # With no NIC, the proxy thread would spin on a core for calls that we never make.
-    "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
 }
 ON_A_SHARED_GPU = {"NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "1"}
 
@@ -56,6 +54,10 @@ def fill(
     # NVSHMEM allocates for all teams when it starts. It has nine of its own, or many more for NVLS.
     if variables.flag("NVSHMEM_DISABLE_NVLS"):
         os.environ.setdefault("NVSHMEM_MAX_TEAMS", "16")
+    # With no NIC, the proxy thread would spin on a core for calls that we never make. The launcher
+    # cannot set this, since `jax.distributed` takes its name for a web proxy's, and warns.
+    if proxy_transport() == "none" and not gpu_transport():
+        os.environ.setdefault("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY", "1")
 
 
 def _from_files(host_library: pathlib.Path) -> dict[str, str]:
