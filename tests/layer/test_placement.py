@@ -34,14 +34,20 @@ def imbalance(placement, ids, ranks):
     return rows.max() / rows.mean()
 
 
-@pytest.mark.parametrize("depth", range(3))
-def test_a_placement_from_the_first_half_of_real_routing_balances_the_second(depth):
+@pytest.mark.parametrize(
+    ("depth", "wanted"),
+    [(0, [2.53, 1.07, 1.03, 1.04]), (1, [1.42, 1.10, 1.06, 1.08]), (2, [1.12, 1.10, 1.10, 1.10])],
+)
+def test_a_placement_from_the_first_half_of_real_routing_balances_the_second(depth, wanted):
+    """docs/moe.md quotes these figures: with no placement, and with 0, 1 and 2 spare slots."""
     with np.load(GRANITE) as recorded:
         first, second = np.split(recorded["expert_ids"][depth], 2, axis=1)
-    placement = jax_ep.balance(np.bincount(first.ravel(), minlength=32), ranks=8, spare=1)
-    assert placement.experts.shape == (40,)
-    assert imbalance(placement, first, 8) < 1.02
-    assert imbalance(placement, second, 8) <= 1.15
+    loads, rows = np.bincount(first.ravel(), minlength=32), np.bincount(second.ravel() // 4)
+    placements = [jax_ep.balance(loads, ranks=8, spare=spare) for spare in range(3)]
+    assert placements[1].experts.shape == (40,)
+    assert imbalance(placements[1], first, 8) < 1.01
+    found = [rows.max() / rows.mean(), *(imbalance(one, second, 8) for one in placements)]
+    assert found == pytest.approx(wanted, abs=0.005)
 
 
 @pytest.mark.parametrize("hot", [1, 2, 4])
