@@ -19,10 +19,11 @@ if not jax.distributed.is_initialized():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     # The tests spend most of their time compiling, and XLA's older code generator for the CPU takes
-    # 40% off their time. Later versions lack it. The jobs that the tests start inherit the flag.
+    # 40% off their time. Later versions lack it. It saves 8% more if it compiles a program in one
+    # piece. The jobs that the tests start inherit the flags.
     if jax.__version_info__ < (0, 11):
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 
 
 def pytest_addoption(parser):
